@@ -1,0 +1,207 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The regions by address, the queue of the pending ones, and the counter.
+//!
+//! A hit visits only the regions whose event it would change. Quiet regions, and those hit once,
+//! are in the [`ARMED`] tree. After a second hit the event is the whole region, and only a new
+//! reason can alter it, so the region is parked in the tree whose index is its reason bits. A
+//! region is thus visited at most three times between reads, however often it is hit.
+
+use crate::{
+    filter::{Reason, REASON_SHIFT},
+    span::Span,
+    sys::{
+        counter::CounterPage,
+        forest::{Detached, Entry, Forest, Key},
+    },
+    uapi,
+};
+
+const ARMED: u8 = 0;
+const BOTH_REASONS: u8 = Reason::Unmapped as u8 | Reason::Replaced as u8;
+
+/// What the hits since the last read add up to.
+#[derive(Clone, Copy, Default)]
+struct Hits {
+    /// [`Reason`] bits. None are set in a quiet region.
+    reasons: u8,
+    /// The part that was hit, if there was just one hit.
+    only: Option<Span>,
+}
+
+impl Hits {
+    fn merge(self, other: Self) -> Self {
+        match self.reasons {
+            0 => other,
+            reasons => Self {
+                reasons: reasons | other.reasons,
+                only: None,
+            },
+        }
+    }
+}
+
+/// What we keep for a registered range.
+#[derive(Default)]
+pub(crate) struct Region {
+    cookie: u64,
+    hits: Hits,
+}
+
+/// Adds `hits` to a region, and moves it to the tree that this calls for.
+fn record(entry: &mut Entry<'_, Region>, hits: Hits) {
+    let hits = entry.value().hits.merge(hits);
+    entry.value().hits = hits;
+    if hits.only.is_none() {
+        entry.move_to(hits.reasons);
+    }
+}
+
+/// A region's event on its way to the reader.
+pub(crate) struct Inval {
+    pub(crate) cookie: u64,
+    /// The whole region.
+    pub(crate) span: Span,
+    hits: Hits,
+}
+
+impl Inval {
+    pub(crate) fn event(&self, features: u32) -> uapi::Event {
+        let (span, mut flags) = match self.hits.only {
+            Some(hint) => (hint, uapi::EVENT_FLAG_HINT),
+            None => (self.span, 0),
+        };
+        if features & uapi::FEATURE_REASONS != 0 {
+            flags |= u32::from(self.hits.reasons) << REASON_SHIFT;
+        }
+        uapi::Event {
+            kind: uapi::EVENT_TYPE_INVAL,
+            flags,
+            hint_start: span.first as u64,
+            hint_end: span.end() as u64,
+            user_cookie_counter: self.cookie,
+        }
+    }
+}
+
+/// What one invalidation did.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Missed,
+    /// It hit only regions that were pending already.
+    Merged,
+    /// It made a quiet region pending.
+    Queued,
+}
+
+/// Every region of one open file.
+pub(crate) struct Queue {
+    forest: Forest<Region>,
+    counter: u64,
+    /// The counter in the last LAST that was handed out.
+    delivered: u64,
+}
+
+impl Queue {
+    pub(crate) fn new() -> Self {
+        Self {
+            forest: Forest::new(),
+            counter: 0,
+            delivered: 0,
+        }
+    }
+
+    pub(crate) fn insert(&mut self, node: Detached<Region>, span: Span, cookie: u64) -> Key<Region> {
+        let hits = Hits::default();
+        self.forest.insert(node, span, Region { cookie, hits })
+    }
+
+    /// Removes a region, with its pending event. The caller frees it outside the lock.
+    pub(crate) fn remove(&mut self, key: Key<Region>) -> Option<Detached<Region>> {
+        self.forest.remove(key)
+    }
+
+    pub(crate) fn is_watched(&mut self, span: Span) -> bool {
+        (ARMED..=BOTH_REASONS).any(|tree| self.forest.overlaps(tree, span))
+    }
+
+    /// Makes every region that overlaps `span` pending, and publishes the counter on `page`.
+    #[inline]
+    pub(crate) fn hit(&mut self, span: Span, reason: Reason, page: &CounterPage) -> Outcome {
+        let reasons = reason as u8;
+        let before = self.counter;
+        let mut overlapped = false;
+        if self.forest.queued() > 0 {
+            overlapped = self.hit_parked(span, reasons);
+        }
+        self.forest.visit(ARMED, span, |mut entry| {
+            overlapped = true;
+            let only = Some(span.clip(entry.span()));
+            record(&mut entry, Hits { reasons, only });
+            if entry.push_back() {
+                self.counter = self.counter.wrapping_add(1);
+            }
+        });
+        if self.counter != before {
+            page.publish(self.counter);
+            Outcome::Queued
+        } else if overlapped {
+            Outcome::Merged
+        } else {
+            Outcome::Missed
+        }
+    }
+
+    /// Adds the reason to the parked regions that lack it. Returns whether any parked one overlaps.
+    fn hit_parked(&mut self, span: Span, reasons: u8) -> bool {
+        let only = None;
+        self.forest.visit(BOTH_REASONS ^ reasons, span, |mut entry| {
+            record(&mut entry, Hits { reasons, only });
+        });
+        self.forest.overlaps(reasons, span) || self.forest.overlaps(BOTH_REASONS, span)
+    }
+
+    /// Takes the oldest event, which leaves its region quiet.
+    pub(crate) fn pop(&mut self) -> Option<Inval> {
+        let mut entry = self.forest.pop_front()?;
+        entry.move_to(ARMED);
+        Some(Inval {
+            cookie: entry.value().cookie,
+            span: entry.span(),
+            hits: core::mem::take(&mut entry.value().hits),
+        })
+    }
+
+    /// Puts back an event that could not be delivered, merged with any newer hit.
+    pub(crate) fn unpop(&mut self, key: &Key<Region>, inval: &Inval) {
+        if let Some(mut entry) = self.forest.get(key) {
+            record(&mut entry, inval.hits);
+            entry.move_to_front();
+        }
+    }
+
+    /// The counter to send in a LAST, if one is owed.
+    pub(crate) fn owed(&self) -> Option<u64> {
+        (self.counter != self.delivered).then_some(self.counter)
+    }
+
+    pub(crate) fn mark_delivered(&mut self, counter: u64) {
+        self.delivered = counter;
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.pending() > 0 || self.owed().is_some()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.forest.len()
+    }
+
+    pub(crate) fn pending(&self) -> usize {
+        self.forest.queued()
+    }
+
+    pub(crate) fn counter(&self) -> u64 {
+        self.counter
+    }
+}
