@@ -1,0 +1,43 @@
+# Run `make help` for the targets.
+
+KDIR ?= /lib/modules/$(shell uname -r)/build
+
+# Pass the command to the guest as it was typed, dollar signs and all.
+override RUN := $(value RUN)
+export RUN
+
+HARNESS_TASKS := demo vm test lint test-host test-vm
+
+.PHONY: modules modules_install clean help $(HARNESS_TASKS)
+
+modules:
+	@scripts/check-kernel $(KDIR) $(RUSTC) >&2
+	$(MAKE) -C $(KDIR) M=$(CURDIR) modules
+
+modules_install clean:
+	$(MAKE) -C $(KDIR) M=$(CURDIR) $@
+
+$(HARNESS_TASKS):
+	@vm-tests/harness/enter vm-tests/harness/task $@
+
+define HELP
+On this machine
+  make [KDIR=dir]        Build ummunotify.ko for the kernel whose headers are in KDIR
+  make modules_install   Install it
+  make clean             Remove what `make` built
+
+In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
+  make demo              Show a stale cache, and ours
+  make test              Run lint, test-host and test-vm
+  make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
+
+Settings for those
+  KERNEL=stock|debug     SERIES=7.3|7.2     RDMA=1 (Soft-RoCE)
+  ICOUNT=1 (the clock counts instructions)  MODULE=0 (do not load it)
+  FILTER=name (which VM tests)  SEED=n      TIMEOUT=seconds  CPUS=n  MEMORY=size
+  BUILD_CACHE=dir (default ~/.cache/ummunotify)
+endef
+
+help:
+	$(info $(HELP))
+	@:

@@ -1,0 +1,143 @@
+//! Everything that can go wrong, each with its cause and, where there is one, its cure.
+
+use std::{fmt, io, ops::Range};
+
+/// The result of this crate's calls.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// `/dev/ummunotify` does not exist, or no driver serves it.
+    NotLoaded,
+    /// This process may not open `/dev/ummunotify`.
+    PermissionDenied,
+    /// The device is served by the 2009 driver, which can miss changes.
+    OldDriver,
+    /// A range is already registered under this cookie.
+    CookieInUse(u64),
+    /// No range is registered under this cookie.
+    UnknownCookie(u64),
+    /// The range is empty, backwards, or beyond the address space.
+    BadRange(Range<usize>),
+    /// Part of the range is not mapped.
+    Unmapped(Range<usize>),
+    /// The monitor holds as many ranges as the module's `max_regions` allows.
+    LimitReached,
+    /// The object belongs to the parent of this forked process.
+    Forked,
+    /// A callback tried to start a drain inside the drain that called it.
+    Reentered,
+    /// The named setting turns caching off.
+    Disabled(&'static str),
+    /// A setting has a value that makes no sense.
+    BadSetting {
+        /// The environment variable or builder method.
+        name: &'static str,
+        /// What it was given.
+        value: String,
+        /// What it takes.
+        expected: &'static str,
+    },
+    /// The backend could not register the range.
+    Backend(io::Error),
+    /// A system call failed for another reason.
+    Os {
+        /// What was being done.
+        action: &'static str,
+        /// What the system said.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn os(action: &'static str, source: impl Into<io::Error>) -> Self {
+        Self::Os { action, source: source.into() }
+    }
+
+    /// The nearest `errno` value, as the C library reports it.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::NotLoaded => libc::ENODEV,
+            Self::PermissionDenied => libc::EACCES,
+            Self::OldDriver | Self::Disabled(_) => libc::EOPNOTSUPP,
+            Self::CookieInUse(_) => libc::EEXIST,
+            Self::UnknownCookie(_) => libc::ENOENT,
+            Self::BadRange(_) | Self::BadSetting { .. } => libc::EINVAL,
+            Self::Unmapped(_) => libc::EFAULT,
+            Self::LimitReached => libc::ENOSPC,
+            Self::Forked => libc::EBADF,
+            Self::Reentered => libc::EDEADLK,
+            Self::Backend(source) | Self::Os { source, .. } => {
+                source.raw_os_error().unwrap_or(libc::EIO)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotLoaded => f.write_str(
+                "the ummunotify module is not loaded: run `modprobe ummunotify` as root, \
+                 and pass /dev/ummunotify into any container",
+            ),
+            Self::PermissionDenied => f.write_str(
+                "permission denied on /dev/ummunotify: join the group that owns it, \
+                 or have the job's or container's device list allow it",
+            ),
+            Self::OldDriver => f.write_str(
+                "/dev/ummunotify is served by an old driver that can miss changes: \
+                 unload it, and load this project's module",
+            ),
+            Self::CookieInUse(cookie) => write!(f, "cookie {cookie} is already in use"),
+            Self::UnknownCookie(cookie) => write!(f, "cookie {cookie} is not registered"),
+            Self::BadRange(range) => {
+                let fault = match range.start.cmp(&range.end) {
+                    std::cmp::Ordering::Equal => "is empty",
+                    std::cmp::Ordering::Greater => "ends before it starts",
+                    std::cmp::Ordering::Less => "lies beyond the address space",
+                };
+                write!(f, "the range {range:#x?} {fault}")
+            }
+            Self::Unmapped(range) => write!(f, "part of the range {range:#x?} is not mapped"),
+            Self::LimitReached => f.write_str(
+                "the limit on watched ranges is reached: watch fewer, \
+                 or raise the module's max_regions parameter",
+            ),
+            Self::Forked => f.write_str("used after fork: the child must open one of its own"),
+            Self::Reentered => f.write_str("a callback cannot drain events inside its own drain"),
+            Self::Disabled(setting) => write!(f, "caching is turned off by {setting}"),
+            Self::BadSetting { name, value, expected } => {
+                write!(f, "{name} is {value:?}, but must be {expected}")
+            }
+            Self::Backend(source) if source.kind() == io::ErrorKind::OutOfMemory => write!(
+                f,
+                "registration failed with nothing left to evict: {source}; \
+                 drop some handles, or raise the memlock limit (ulimit -l)"
+            ),
+            Self::Backend(source) => write!(f, "registration failed: {source}"),
+            Self::Os { action, source } => write!(f, "cannot {action}: {source}"),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Backend(source) | Self::Os { source, .. } => Some(source),
+            _ => None,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Backend(source) => source.kind(),
+            other => Self::from_raw_os_error(other.errno()).kind(),
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,151 @@
+//! An in-memory stand-in for the device.
+
+use crate::{
+    monitor::device::Device,
+    sync::{
+        atomic::{AtomicU64, Ordering},
+        lock, Mutex,
+    },
+    Error, Monitor, Result,
+};
+use nix::{
+    errno::Errno,
+    sys::eventfd::{EfdFlags, EventFd},
+};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+use ummunotify_uapi as uapi;
+
+/// Feeds a [`Monitor`] by hand, where the module is not loaded.
+///
+/// It is for tests and benchmarks. It sees no real change to memory, so never pin under it.
+///
+/// ```
+/// let (simulator, monitor) = ummunotify::Simulator::new()?;
+/// monitor.register(0x1000..0x3000, 7)?;
+/// simulator.unmap(0x2000..0x9000);
+/// assert!(monitor.changed());
+/// monitor.process(|event| assert_eq!((event.cookie, event.range), (7, 0x2000..0x3000)))?;
+/// # Ok::<(), ummunotify::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Simulator(Arc<Simulated>);
+
+struct Simulated {
+    counter: Page,
+    /// Readable whenever a LAST is owed.
+    bell: EventFd,
+    state: Mutex<State>,
+}
+
+/// Like the real counter, this one has a page to itself.
+#[repr(align(4096))]
+struct Page(AtomicU64);
+
+#[derive(Default)]
+struct State {
+    regions: BTreeMap<u64, Range<usize>>,
+    queue: VecDeque<uapi::Event>,
+    counter: u64,
+    delivered: u64,
+    limit: Option<usize>,
+}
+
+impl Simulator {
+    /// Returns a simulator, and the monitor that it feeds.
+    pub fn new() -> Result<(Self, Monitor)> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(|errno| Error::os("create an eventfd", errno))?;
+        let (counter, state) = (Page(AtomicU64::new(0)), Mutex::new(State::default()));
+        let device = Arc::new(Simulated { counter, bell, state });
+        Ok((Self(device.clone()), Monitor::over(device)?))
+    }
+
+    /// Reports that `range` was unmapped. It scans every watch.
+    pub fn unmap(&self, range: Range<usize>) {
+        let state = &mut *lock(&self.0.state);
+        for (&cookie, region) in &state.regions {
+            let hit = region.start.max(range.start)..region.end.min(range.end);
+            if hit.is_empty() {
+                continue;
+            }
+            let event = |range: &Range<usize>, hint: u32| uapi::Event {
+                kind: uapi::EVENT_TYPE_INVAL,
+                flags: uapi::EVENT_FLAG_UNMAPPED | hint,
+                hint_start: range.start as u64,
+                hint_end: range.end as u64,
+                user_cookie_counter: cookie,
+            };
+            match state.queue.iter_mut().find(|event| event.user_cookie_counter == cookie) {
+                Some(pending) => *pending = event(region, 0),
+                None => {
+                    state.queue.push_back(event(&hit, uapi::EVENT_FLAG_HINT));
+                    state.counter += 1;
+                    self.0.counter.0.store(state.counter, Ordering::Release);
+                    let _ = self.0.bell.write(1);
+                }
+            }
+        }
+    }
+
+    /// How many ranges are watched.
+    pub fn watches(&self) -> usize {
+        lock(&self.0.state).regions.len()
+    }
+
+    /// Refuses watches beyond `limit`, as the module's `max_regions` does.
+    pub fn set_limit(&self, limit: usize) {
+        lock(&self.0.state).limit = Some(limit);
+    }
+}
+
+impl AsFd for Simulated {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+// SAFETY: The value is made inside an `Arc`, and never leaves it.
+unsafe impl Device for Simulated {
+    fn counter(&self) -> &AtomicU64 {
+        &self.counter.0
+    }
+
+    fn register(&self, range: Range<usize>, cookie: u64) -> nix::Result<()> {
+        let mut state = lock(&self.state);
+        if state.regions.contains_key(&cookie) || range.start > isize::MAX as usize {
+            return Err(Errno::EINVAL);
+        }
+        if state.limit.is_some_and(|limit| state.regions.len() >= limit) {
+            return Err(Errno::ENOSPC);
+        }
+        state.regions.insert(cookie, range);
+        Ok(())
+    }
+
+    fn unregister(&self, cookie: u64) -> nix::Result<()> {
+        let mut state = lock(&self.state);
+        state.queue.retain(|event| event.user_cookie_counter != cookie);
+        state.regions.remove(&cookie).map(drop).ok_or(Errno::EINVAL)
+    }
+
+    fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize> {
+        let mut state = lock(&self.state);
+        if state.counter == state.delivered {
+            return Err(Errno::EAGAIN);
+        }
+        for (index, slot) in events.iter_mut().enumerate() {
+            *slot = state.queue.pop_front().unwrap_or(uapi::Event::last(state.counter));
+            if slot.kind == uapi::EVENT_TYPE_LAST {
+                state.delivered = state.counter;
+                let _ = self.bell.read();
+                return Ok(index + 1);
+            }
+        }
+        Ok(events.len())
+    }
+}

@@ -1,0 +1,44 @@
+//! The synchronisation types, from `std` or, under `--cfg loom`, from the model checker.
+
+#[cfg(loom)]
+pub(crate) use loom::{
+    cell::UnsafeCell,
+    sync::{atomic, Mutex, MutexGuard},
+    thread_local,
+};
+#[cfg(not(loom))]
+pub(crate) use std::{
+    sync::{atomic, Mutex, MutexGuard},
+    thread_local,
+};
+
+/// Locks past any poison. User code panics only at points where our state is whole.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A number that no other live thread has, and that is never 0.
+pub(crate) fn thread_token() -> usize {
+    thread_local! { static MARK: u8 = u8::MIN; }
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+/// The standard cell, with the interface that loom needs.
+#[cfg(not(loom))]
+pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+#[cfg(not(loom))]
+impl<T> UnsafeCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(std::cell::UnsafeCell::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn with<R>(&self, action: impl FnOnce(*const T) -> R) -> R {
+        action(self.0.get())
+    }
+
+    pub(crate) fn with_mut<R>(&self, action: impl FnOnce(*mut T) -> R) -> R {
+        action(self.0.get())
+    }
+}

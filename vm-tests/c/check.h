@@ -1,0 +1,28 @@
+/* What the C tests share. */
+#pragma once
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define PAGE 4096
+
+#define CHECK(condition)                                                                      \
+	do {                                                                                  \
+		if (!(condition)) {                                                           \
+			fprintf(stderr, "%s:%d: failed: %s (errno %d)\n", __FILE__, __LINE__, \
+				#condition, errno);                                           \
+			exit(1);                                                              \
+		}                                                                             \
+	} while (0)
+
+/* Maps anonymous memory, at `address` if that is not null. */
+static inline char *map_at(void *address, size_t length)
+{
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | (address ? MAP_FIXED : 0);
+	void *memory = mmap(address, length, PROT_READ | PROT_WRITE, flags, -1, 0);
+
+	CHECK(memory != MAP_FAILED);
+	return (char *)memory;
+}

@@ -1,0 +1,23 @@
+# shellcheck shell=bash
+# The checks that need no guest. Runs inside the build root.
+
+lint() {
+    prepare_kernel
+    say "Linting"
+    cargo fmt --all --check
+    rustfmt --check kmod/ummunotify_main.rs
+    cargo clippy --locked --workspace --all-features --all-targets -- -D warnings
+    cargo clippy --locked -- -D warnings
+    RUSTDOCFLAGS=-Dwarnings cargo doc --locked --no-deps --all-features --lib
+    kbuild "$WORK/clippy-$KERNEL_NAME" CLIPPY=1 KRUSTFLAGS=-Dwarnings
+    grep -rlE --exclude-dir={.git,target} '^#!.*\b(ba)?sh$|^# shellcheck shell=' . |
+        xargs shellcheck --external-sources --source-path=SCRIPTDIR
+}
+
+test_host() {
+    prepare_kernel
+    say "Running the host tests"
+    # The VM tests' target has `test = false`, so this leaves them out.
+    cargo test --locked --workspace --all-features
+    "$HARNESS/build-errors" "$KDIR"
+}

@@ -1,0 +1,32 @@
+//! What the VM tests share: the raw device, kinds of memory, real pins, and the guest's knobs.
+//!
+//! Everything here panics on failure, a missing device included.
+#![allow(missing_docs)]
+
+pub mod device;
+pub mod memory;
+pub mod pin;
+pub mod process;
+pub mod system;
+
+use std::time::{Duration, Instant};
+
+pub const PAGE: usize = 4096;
+pub const HUGE: usize = 2 << 20;
+
+/// Waits for something that another thread or the kernel will do. The limit only turns a hang
+/// into a message.
+#[track_caller]
+pub fn eventually(what: &str, mut done: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !done() {
+        assert!(began.elapsed() < Duration::from_secs(120), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// A number from the environment, where the harness passes `SEED` and `MINUTES`.
+pub fn setting(name: &str) -> Option<u64> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty())?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name} is {value:?}, which is not a number")))
+}

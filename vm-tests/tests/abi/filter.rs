@@ -1,0 +1,80 @@
+use nix::sys::memfd::MFdFlags;
+use serial_test::serial;
+use vm_tests::{device::*, memory::*, pin::Pin, process::*, system, HUGE, PAGE};
+
+const PUD: usize = 1 << 30;
+
+#[test]
+fn d5_mprotect_fork_and_soft_dirty_are_silent() {
+    let (memory, dev) = (Mapping::pages(4), Dev::open());
+    dev.register(memory.range(), 1).unwrap();
+    let pin = Pin::new(memory.range());
+    let actions: [&dyn Fn(); 4] = [
+        &|| protect(memory.range(), libc::PROT_NONE).unwrap(),
+        &|| protect(memory.range(), READ_WRITE).unwrap(),
+        &|| in_child(|| store(memory.start, 1)),
+        &|| system::write("/proc/self/clear_refs", "4"),
+    ];
+    for action in actions {
+        let filtered = dev.info("hits-filtered");
+        action();
+        assert!(dev.info("hits-filtered") > filtered);
+    }
+    assert!(pin.is_fresh(memory.start));
+    assert_eq!(dev.counter(), 0);
+}
+
+#[test]
+fn a_copy_on_write_after_fork_is_reported() {
+    let (memory, dev) = (Mapping::pages(1), Dev::open());
+    dev.register(memory.range(), 1).unwrap();
+    let before = frame(memory.start);
+    let child = fork(nix::unistd::pause);
+    assert_eq!(dev.counter(), 0);
+    store(memory.start, 1);
+    child.kill();
+    assert_ne!(frame(memory.start), before);
+    assert_eq!(dev.cookies(), [1]);
+}
+
+#[test]
+fn mprotect_is_reported_only_over_a_whole_aligned_pud() {
+    for (from, to, reported) in [(0, PUD, true), (0, PUD - PAGE, false), (PAGE, PUD + HUGE, false)] {
+        let (memory, dev) = (Mapping::reserve(2 * PUD, PUD), Dev::open());
+        let range = memory.start + from..memory.start + to;
+        map(range.clone(), READ_WRITE, ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE, None)
+            .unwrap();
+        advise(range.clone(), libc::MADV_NOHUGEPAGE).unwrap();
+        store(range.start, 1);
+        dev.register(range.start..range.start + 1, 1).unwrap();
+        protect(range, libc::PROT_READ).unwrap();
+        assert_eq!(dev.counter() == 1, reported, "{from:#x}..{to:#x}");
+    }
+}
+
+/// The case that the exception is for.
+#[test]
+#[serial]
+fn mprotect_that_drops_shared_hugetlb_tables_is_reported() {
+    system::provide_huge_pages();
+    let (mut memory, dev) = (Mapping::reserve(PUD, PUD), Dev::open());
+    memory.file = Some(memfd(PUD, MFdFlags::MFD_HUGETLB));
+    let flags = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_NORESERVE;
+    map(memory.range(), READ_WRITE, flags, memory.file.as_ref()).unwrap();
+    store(memory.start, 1);
+    let sharer = fork(|| {
+        store(memory.start, 2);
+        nix::unistd::pause();
+    });
+    vm_tests::eventually("the child shares the table", || load(memory.start) == 2);
+    dev.register(memory.page(0), 1).unwrap();
+    let pin = Pin::new(memory.page(0));
+
+    protect(memory.page(0).start..memory.start + PUD, libc::PROT_READ).unwrap();
+    assert_eq!(frame(memory.start), None, "the shared table was dropped");
+    assert_eq!(dev.cookies(), [1]);
+    protect(memory.range(), READ_WRITE).unwrap();
+    in_child(|| memory.punch());
+    sharer.kill();
+    assert!(!pin.is_fresh(memory.start));
+}

@@ -1,0 +1,16 @@
+//! The tests that need the real module. They are one binary, since the guest starts processes
+//! slowly, and they run one at a time, since they share an address space.
+//!
+//! The harness runs `debug_kernel` and `stock_kernel` only on that kernel, and `soak` on request.
+
+mod abi {
+    mod fdinfo;
+    mod filter;
+    mod ioctl;
+    mod mmap;
+    mod open;
+    mod read;
+    mod wake;
+}
+mod monitor;
+mod races;
