@@ -6,9 +6,9 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 override RUN := $(value RUN)
 export RUN
 
-HARNESS_TASKS := demo vm test lint test-host test-vm
+HARNESS_TASKS := demo vm test lint test-host test-vm soak
 
-.PHONY: modules modules_install clean help $(HARNESS_TASKS)
+.PHONY: modules modules_install clean help test-all $(HARNESS_TASKS)
 
 modules:
 	@scripts/check-kernel $(KDIR) $(RUSTC) >&2
@@ -20,6 +20,11 @@ modules_install clean:
 $(HARNESS_TASKS):
 	@vm-tests/harness/enter vm-tests/harness/task $@
 
+test-all:
+	$(MAKE) test KERNEL=stock
+	$(MAKE) test-vm KERNEL=debug
+	$(MAKE) test-vm KERNEL=stock SERIES=7.2
+
 define HELP
 On this machine
   make [KDIR=dir]        Build ummunotify.ko for the kernel whose headers are in KDIR
@@ -29,6 +34,8 @@ On this machine
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
   make test              Run lint, test-host and test-vm
+  make test-all          The same, then test-vm on the debug kernel and on Linux 7.2
+  make soak [MINUTES=n]  Repeat the random tester and the races
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
 
 Settings for those

@@ -29,8 +29,8 @@ stage_cargo() {
     done <<<"$built"
 }
 
-build_examples() {
-    say "Building the examples"
+build_userspace() {
+    say "Building the libraries and programs"
     stage_cargo --workspace --all-features --examples --bins
 }
 

@@ -194,13 +194,15 @@ pub fn detach_segment(address: usize) {
     Errno::result(unsafe { libc::shmdt(at(address)) }).unwrap();
 }
 
-/// Asks the kernel to move the page at `address` to each NUMA node in turn.
+/// Asks the kernel to move the page at `address` to the other NUMA node.
 pub fn migrate(address: usize) {
-    for node in [0i32, 1] {
-        let mut status = 0i32;
-        // SAFETY: Each array has the one element that we claim.
-        unsafe { libc::syscall(libc::SYS_move_pages, 0, 1, &address, &node, &mut status, 0) };
-    }
+    let move_pages = |target: *const i32| {
+        let mut node = 0i32;
+        // SAFETY: Each array has the one element that we claim. A null target only asks.
+        unsafe { libc::syscall(libc::SYS_move_pages, 0, 1, &address, target, &mut node, 0) };
+        node
+    };
+    move_pages(&(1 - move_pages(std::ptr::null())));
 }
 
 pub fn load(address: usize) -> u64 {

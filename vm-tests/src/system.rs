@@ -72,6 +72,14 @@ impl Module {
         insmod(parameters).unwrap();
         module
     }
+
+    /// With a device that only root may open.
+    pub fn restricted() -> Self {
+        let module = Self::with("");
+        // The device manager may still be setting the new node's mode.
+        sh("udevadm settle; chmod 600 /dev/ummunotify");
+        module
+    }
 }
 
 /// A dead process's files can be closed a moment after it is reaped.

@@ -12,5 +12,17 @@ mod abi {
     mod read;
     mod wake;
 }
+mod debug_kernel;
+mod harm {
+    mod blocking;
+    mod lifetime;
+    pub mod random;
+}
 mod monitor;
 mod races;
+mod soak;
+mod stale {
+    mod frames;
+    mod matrix;
+}
+mod stock_kernel;

@@ -2,8 +2,8 @@
 
 use nix::fcntl::{fcntl, FcntlArg};
 use serial_test::serial;
-use std::os::{fd::AsFd, unix::fs::PermissionsExt};
-use ummunotify::{Error, Event, Monitor, DEVICE_PATH};
+use std::os::fd::AsFd;
+use ummunotify::{Error, Event, Monitor};
 use vm_tests::{device::is_readable, memory::*, process::*, system};
 
 fn events(monitor: &Monitor) -> Vec<Event> {
@@ -51,10 +51,8 @@ fn an_absent_denied_or_full_device_is_told_apart() {
     assert!(matches!(Monitor::open(), Err(Error::NotLoaded)));
     system::insmod("max_regions=0").unwrap();
     assert!(matches!(Monitor::open().unwrap().register(0..1, 1), Err(Error::LimitReached)));
+    let _restricted = system::Module::restricted();
     in_child(|| {
-        // The device manager may still be setting the new node's mode.
-        sh("udevadm settle || true");
-        std::fs::set_permissions(DEVICE_PATH, PermissionsExt::from_mode(0o600)).unwrap();
         become_nobody();
         assert!(matches!(Monitor::open(), Err(Error::PermissionDenied)));
     });

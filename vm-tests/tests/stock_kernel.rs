@@ -1,0 +1,59 @@
+//! Tests at full scale, which the debug kernel is too slow for.
+
+use serial_test::serial;
+use vm_tests::{device::*, memory::*, process::*, system, PAGE};
+
+/// The harness fails the run on any stall warning.
+#[test]
+fn two_million_regions_register_fire_drain_and_close() {
+    const COUNT: usize = 2_000_000;
+    let (memory, dev) = (Mapping::reserve(COUNT * PAGE, PAGE), Dev::open());
+    (0..COUNT).for_each(|page| dev.register(memory.page(page), page as u64).unwrap());
+    unmap(memory.range());
+    // Keep the allocator out of the hole.
+    map(memory.range(), libc::PROT_NONE, ANONYMOUS | libc::MAP_FIXED_NOREPLACE, None).unwrap();
+    assert_eq!(dev.counter(), COUNT as u64);
+    assert!(dev.cookies().into_iter().eq(0..COUNT as u64));
+}
+
+#[test]
+#[serial]
+fn d10_a_million_unread_unmaps_use_no_kernel_memory() {
+    let cgroup = system::Cgroup::new("unread", 256 << 20);
+    in_child(|| {
+        cgroup.join();
+        let (memory, dev) = (Mapping::pages(2), Dev::open());
+        dev.register(memory.page(0), 1).unwrap();
+        let slab = || system::number("/proc/meminfo", "SUnreclaim:") << 10;
+        let before = (cgroup.number("memory.stat", "kernel "), slab());
+        // To the module a discard is an unmap, and the emulator does it ten times faster.
+        (0..20_000).for_each(|_| replace(memory.page(0)));
+        (0..980_000).for_each(|_| discard(memory.page(0)));
+        assert_eq!(dev.info("hits-unmapped") + dev.info("hits-replaced"), 1_000_000);
+        assert!(cgroup.number("memory.stat", "kernel ") < before.0 + (1 << 20));
+        assert!(slab() < before.1 + (4 << 20));
+        assert_eq!((dev.counter(), dev.drain().len()), (1, 1));
+    });
+}
+
+#[test]
+#[serial]
+fn only_the_greedy_cgroup_suffers() {
+    let (memory, bystander) = (Mapping::pages(1), Dev::open());
+    bystander.register(memory.range(), 1).unwrap();
+    let (cgroup, progress) = (system::Cgroup::new("greedy", 8 << 20), Mapping::new(Kind::Memfd, PAGE));
+    fork(|| {
+        cgroup.join();
+        let dev = Dev::open();
+        for cookie in 0..1_000_000 {
+            store(progress.start, cookie);
+            while dev.register(0..1, cookie) == Err(nix::errno::Errno::ENOMEM) {}
+        }
+    })
+    .is_killed();
+    assert_eq!(cgroup.number("memory.events", "oom_kill "), 1);
+    assert!((10_000..(8 << 20) / 128).contains(&load(progress.start)));
+    bystander.register(memory.range(), 2).unwrap();
+    discard(memory.range());
+    assert_eq!(bystander.cookies(), [1, 2]);
+}
