@@ -111,7 +111,12 @@ impl Queue {
         }
     }
 
-    pub(crate) fn insert(&mut self, node: Detached<Region>, span: Span, cookie: u64) -> Key<Region> {
+    pub(crate) fn insert(
+        &mut self,
+        node: Detached<Region>,
+        span: Span,
+        cookie: u64,
+    ) -> Key<Region> {
         let hits = Hits::default();
         self.forest.insert(node, span, Region { cookie, hits })
     }
@@ -155,9 +160,10 @@ impl Queue {
     /// Adds the reason to the parked regions that lack it. Returns whether any parked one overlaps.
     fn hit_parked(&mut self, span: Span, reasons: u8) -> bool {
         let only = None;
-        self.forest.visit(BOTH_REASONS ^ reasons, span, |mut entry| {
-            record(&mut entry, Hits { reasons, only });
-        });
+        self.forest
+            .visit(BOTH_REASONS ^ reasons, span, |mut entry| {
+                record(&mut entry, Hits { reasons, only });
+            });
         self.forest.overlaps(reasons, span) || self.forest.overlaps(BOTH_REASONS, span)
     }
 

@@ -159,7 +159,11 @@ impl Drop for Regions {
     fn drop(&mut self) {
         // The notifier goes first. An `end` can be lost here, so nothing below may wait for one.
         self.subscription = None;
-        while let Some(cookie) = self.by_cookie.cursor_front().map(|first| *first.current().0) {
+        while let Some(cookie) = self
+            .by_cookie
+            .cursor_front()
+            .map(|first| *first.current().0)
+        {
             if self.unregister(cookie).is_err() {
                 break;
             }

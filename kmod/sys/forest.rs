@@ -11,7 +11,9 @@ use crate::span::Span;
 use core::{cell::UnsafeCell, mem::ManuallyDrop, ptr::NonNull};
 use kernel::{
     bindings, container_of,
-    list::{impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks, TryNewListArc},
+    list::{
+        impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks, TryNewListArc,
+    },
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
@@ -206,7 +208,8 @@ impl<T> Forest<T> {
         while let Some(interval) = next {
             let interval = interval.as_ptr();
             // SAFETY: It is still in the tree: a visitor can move only the node that it is given.
-            let after = unsafe { bindings::interval_tree_iter_next(interval, span.first, span.last) };
+            let after =
+                unsafe { bindings::interval_tree_iter_next(interval, span.first, span.last) };
             next = NonNull::new(after);
             // SAFETY: Everything in our trees is that field of a `Node<T>`.
             let node = unsafe { container_of!(Opaque::cast_from(interval), Node<T>, interval) };

@@ -152,7 +152,13 @@ impl<T: Observer> Subscription<T> {
             unsafe { bindings::mmu_notifier_register(link.notifier.get(), mm.as_raw()) }
         });
         // Stops and task work still interrupt it. `ERESTARTSYS` would depend on `SA_RESTART`.
-        to_result(status).map_err(|error| if error == EINTR { ERESTARTNOINTR } else { error })?;
+        to_result(status).map_err(|error| {
+            if error == EINTR {
+                ERESTARTNOINTR
+            } else {
+                error
+            }
+        })?;
         let mm: ARef<Mm> = ARef::from(&**mm);
         // INVARIANT: It was registered above.
         Ok(Self { link, mm })
@@ -170,7 +176,9 @@ impl<T: Observer> Drop for Subscription<T> {
 /// Runs `action` with every signal blocked that a process could block itself.
 fn with_signals_blocked<R>(action: impl FnOnce() -> R) -> R {
     let unblockable = (1 << (bindings::SIGKILL - 1)) | (1 << (bindings::SIGSTOP - 1));
-    let mut blocked = bindings::sigset_t { sig: [!unblockable] };
+    let mut blocked = bindings::sigset_t {
+        sig: [!unblockable],
+    };
     let mut saved = bindings::sigset_t { sig: [0] };
     // SAFETY: Both sets are valid.
     unsafe { bindings::sigprocmask(bindings::SIG_BLOCK as c_int, &mut blocked, &mut saved) };

@@ -131,7 +131,8 @@ pub fn memfd(len: usize, flags: MFdFlags) -> File {
 fn tmpfs_file(len: usize) -> File {
     use std::os::unix::fs::OpenOptionsExt;
     let mut options = File::options();
-    let file = options.read(true).write(true).custom_flags(libc::O_TMPFILE).open("/dev/shm").unwrap();
+    let file =
+        options.read(true).write(true).custom_flags(libc::O_TMPFILE).open("/dev/shm").unwrap();
     file.set_len(len as u64).unwrap();
     file
 }
@@ -262,6 +263,7 @@ impl Userfault {
 
     fn ioctl(&self, command: u64, words: &mut [u64]) -> Result<()> {
         // SAFETY: Each caller passes as many words as its command takes.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), command, words.as_mut_ptr()) }).map(drop)
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), command, words.as_mut_ptr()) })
+            .map(drop)
     }
 }

@@ -12,6 +12,7 @@ mod abi {
     mod read;
     mod wake;
 }
+mod cache;
 mod debug_kernel;
 mod harm {
     mod blocking;

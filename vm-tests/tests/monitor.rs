@@ -84,7 +84,8 @@ fn a_drain_ends_while_a_thread_keeps_the_queue_full() {
     (0..500).for_each(|cookie| monitor.register(memory.range(), cookie).unwrap());
     let drain_all = || {
         discard(memory.range());
-        let seen: std::collections::BTreeSet<_> = events(&monitor).iter().map(|e| e.cookie).collect();
+        let seen: std::collections::BTreeSet<_> =
+            events(&monitor).iter().map(|e| e.cookie).collect();
         assert_eq!(seen.len(), 500);
     };
     beside(1, |_| discard(memory.range()), || (0..5).for_each(|_| drain_all()));

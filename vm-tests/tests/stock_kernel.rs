@@ -13,7 +13,10 @@ fn two_million_regions_register_fire_drain_and_close() {
     // Keep the allocator out of the hole.
     map(memory.range(), libc::PROT_NONE, ANONYMOUS | libc::MAP_FIXED_NOREPLACE, None).unwrap();
     assert_eq!(dev.counter(), COUNT as u64);
-    assert!(dev.cookies().into_iter().eq(0..COUNT as u64));
+    // Splitting the mapping has an event of its own, which brings some regions forward.
+    let mut cookies = dev.cookies();
+    cookies.sort_unstable();
+    assert!(cookies.into_iter().eq(0..COUNT as u64));
 }
 
 #[test]
@@ -41,7 +44,8 @@ fn d10_a_million_unread_unmaps_use_no_kernel_memory() {
 fn only_the_greedy_cgroup_suffers() {
     let (memory, bystander) = (Mapping::pages(1), Dev::open());
     bystander.register(memory.range(), 1).unwrap();
-    let (cgroup, progress) = (system::Cgroup::new("greedy", 8 << 20), Mapping::new(Kind::Memfd, PAGE));
+    let (cgroup, progress) =
+        (system::Cgroup::new("greedy", 8 << 20), Mapping::new(Kind::Memfd, PAGE));
     fork(|| {
         cgroup.join();
         let dev = Dev::open();

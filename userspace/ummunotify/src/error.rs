@@ -56,6 +56,32 @@ impl Error {
         Self::Os { action, source: source.into() }
     }
 
+    /// A copy, for a reason that is given more than once. `io::Error` prevents deriving one.
+    pub(crate) fn duplicate(&self) -> Self {
+        let copy = |source: &io::Error| match source.raw_os_error() {
+            Some(errno) => io::Error::from_raw_os_error(errno),
+            None => io::Error::new(source.kind(), source.to_string()),
+        };
+        match self {
+            Self::NotLoaded => Self::NotLoaded,
+            Self::PermissionDenied => Self::PermissionDenied,
+            Self::OldDriver => Self::OldDriver,
+            Self::CookieInUse(cookie) => Self::CookieInUse(*cookie),
+            Self::UnknownCookie(cookie) => Self::UnknownCookie(*cookie),
+            Self::BadRange(range) => Self::BadRange(range.clone()),
+            Self::Unmapped(range) => Self::Unmapped(range.clone()),
+            Self::LimitReached => Self::LimitReached,
+            Self::Forked => Self::Forked,
+            Self::Reentered => Self::Reentered,
+            Self::Disabled(setting) => Self::Disabled(setting),
+            Self::BadSetting { name, value, expected } => {
+                Self::BadSetting { name, value: value.clone(), expected }
+            }
+            Self::Backend(source) => Self::Backend(copy(source)),
+            Self::Os { action, source } => Self::Os { action, source: copy(source) },
+        }
+    }
+
     /// The nearest `errno` value, as the C library reports it.
     pub fn errno(&self) -> i32 {
         match self {
@@ -70,7 +96,12 @@ impl Error {
             Self::Forked => libc::EBADF,
             Self::Reentered => libc::EDEADLK,
             Self::Backend(source) | Self::Os { source, .. } => {
-                source.raw_os_error().unwrap_or(libc::EIO)
+                let out_of_memory = source.kind() == io::ErrorKind::OutOfMemory;
+                source.raw_os_error().unwrap_or(if out_of_memory {
+                    libc::ENOMEM
+                } else {
+                    libc::EIO
+                })
             }
         }
     }
@@ -99,9 +130,11 @@ impl fmt::Display for Error {
                     std::cmp::Ordering::Greater => "ends before it starts",
                     std::cmp::Ordering::Less => "lies beyond the address space",
                 };
-                write!(f, "the range {range:#x?} {fault}")
+                write!(f, "the range {:#x}..{:#x} {fault}", range.start, range.end)
             }
-            Self::Unmapped(range) => write!(f, "part of the range {range:#x?} is not mapped"),
+            Self::Unmapped(range) => {
+                write!(f, "part of the range {:#x}..{:#x} is not mapped", range.start, range.end)
+            }
             Self::LimitReached => f.write_str(
                 "the limit on watched ranges is reached: watch fewer, \
                  or raise the module's max_regions parameter",

@@ -1,13 +1,72 @@
-//! Tells a process when the pages behind its buffers change.
+//! A memory registration cache for RDMA and io_uring that is never stale.
+//!
+//! Pinning a buffer is slow, so transports cache their registrations. When the application frees
+//! a buffer and the address is reused, a stale entry sends the wrong bytes. This crate hears of
+//! every such change from the `ummunotify` kernel module, before it happens, whoever causes it.
+//!
+//! | Use | When |
+//! | --- | --- |
+//! | [`Cache`] | You want `get(buffer)` to be fast and right. |
+//! | [`Hooks`] | You keep a cache of your own, and want release callbacks. |
+//! | [`Monitor`] | You want the device's events as they are. |
+//!
+//! ```
+//! use std::{io, ops::Range};
+//! use ummunotify::{Access, Backend, Cache};
+//!
+//! struct Nic;
+//! struct MemoryRegion { key: u32 } // Its destructor deregisters.
+//!
+//! impl Backend for Nic {
+//!     type Region = MemoryRegion;
+//!
+//!     unsafe fn register(&self, range: Range<usize>, _: Access) -> io::Result<MemoryRegion> {
+//!         println!("pinning {range:#x?}");
+//!         Ok(MemoryRegion { key: 7 })
+//!     }
+//! }
+//!
+//! let cache = Cache::builder(Nic).max_entries(4096).build()?;
+//! println!("{}", cache.mode()); // Without the module it works uncached, and says why.
+//!
+//! let buffer = vec![0u8; 1 << 20];
+//! let start = buffer.as_ptr() as usize;
+//! // SAFETY: The device only reads the buffer, and is done before the handle drops.
+//! let handle = unsafe { cache.get(start..start + buffer.len(), Access::READ)? };
+//! assert_eq!(handle.key, 7);
+//! # Ok::<(), ummunotify::Error>(())
+//! ```
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `io-uring` | `backend::io_uring::FixedBuffers` |
+//! | `verbs` | `backend::verbs::Verbs`; building it needs cmake and libclang |
+//! | `simulator` | `Simulator`, a stand-in for the device in tests |
+//!
+//! # Limits
+//!
+//! Everything here belongs to the process that made it, and fails with [`Error::Forked`] in a
+//! child. GPU memory is out of scope. The crate never patches libc, and starts no thread unless
+//! asked.
 
+pub mod backend;
+mod cache;
 mod error;
+mod hooks;
 mod memory;
 mod monitor;
+mod reaper;
 #[cfg(feature = "simulator")]
 mod simulator;
 mod sync;
 
+pub use backend::{Access, Backend};
+pub use cache::{Builder, Cache, Handle, Invalidations, Mode, Policy, Stats};
 pub use error::{Error, Result};
+pub use hooks::{Hooks, SubscriberId, Support, WatchId};
 pub use monitor::{device::DEVICE_PATH, Event, Monitor};
+pub use reaper::Reaper;
 #[cfg(feature = "simulator")]
 pub use simulator::Simulator;

@@ -38,7 +38,9 @@ pub(crate) fn discard(words: &[AtomicU64]) {
     let len = end.addr().saturating_sub(first) / page_size() * page_size();
     if len > 0 && !cfg!(loom) {
         // SAFETY: The pages hold only these atomics, and to a reader this is a store of zero.
-        unsafe { libc::madvise(start.with_addr(first).cast_mut().cast(), len, libc::MADV_DONTNEED) };
+        unsafe {
+            libc::madvise(start.with_addr(first).cast_mut().cast(), len, libc::MADV_DONTNEED)
+        };
     }
 }
 

@@ -18,8 +18,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// A number that no other live thread has, and that is never 0.
+#[allow(clippy::missing_const_for_thread_local)] // loom's macro has no `const` form.
 pub(crate) fn thread_token() -> usize {
-    thread_local! { static MARK: u8 = u8::MIN; }
+    thread_local! { static MARK: u8 = 0; }
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 

@@ -39,7 +39,8 @@ fn a_copy_on_write_after_fork_is_reported() {
 
 #[test]
 fn mprotect_is_reported_only_over_a_whole_aligned_pud() {
-    for (from, to, reported) in [(0, PUD, true), (0, PUD - PAGE, false), (PAGE, PUD + HUGE, false)] {
+    for (from, to, reported) in [(0, PUD, true), (0, PUD - PAGE, false), (PAGE, PUD + HUGE, false)]
+    {
         let (memory, dev) = (Mapping::reserve(2 * PUD, PUD), Dev::open());
         let range = memory.start + from..memory.start + to;
         map(range.clone(), READ_WRITE, ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE, None)

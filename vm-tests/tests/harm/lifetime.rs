@@ -83,7 +83,8 @@ fn sigkill_ends_a_stalled_read() {
 #[serial]
 fn the_opener_exits_or_execs_while_another_holds_the_file() {
     for exec in [false, true] {
-        let (shared, (reader, writer)) = (Mapping::new(Kind::Memfd, PAGE), nix::unistd::pipe().unwrap());
+        let (shared, (reader, writer)) =
+            (Mapping::new(Kind::Memfd, PAGE), nix::unistd::pipe().unwrap());
         in_child(|| {
             let dev = Dev::open();
             dev.register(0..usize::MAX, 1).unwrap();

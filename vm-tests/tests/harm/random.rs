@@ -39,7 +39,8 @@ impl Model {
     }
 
     fn register(&mut self, rng: &mut Rng, memory: &Mapping) {
-        let start = if rng.u8(..20) == 0 { rng.usize(1 << 56..) } else { rng.usize(memory.range()) };
+        let start =
+            if rng.u8(..20) == 0 { rng.usize(1 << 56..) } else { rng.usize(memory.range()) };
         let end = match rng.u8(..10) {
             0 => start,
             1 => start - 1,
@@ -51,8 +52,13 @@ impl Model {
             && start < 1 << 56
             && !self.regions.contains_key(&cookie)
             && (flags == 0 || !self.has_reasons);
-        let request =
-            RegisterIoctl { start: start as u64, end: end as u64, user_cookie: cookie, flags, reserved: 0 };
+        let request = RegisterIoctl {
+            start: start as u64,
+            end: end as u64,
+            user_cookie: cookie,
+            flags,
+            reserved: 0,
+        };
         assert_eq!(self.dev.request(request), if valid { Ok(()) } else { Err(EINVAL) });
         if valid {
             let range = start..end.max(start + 1);
@@ -138,7 +144,8 @@ impl Model {
             }
             94..97 => {
                 let (len, offset) = (rng.usize(1..2 * PAGE), rng.i64(0..2) * PAGE as i64);
-                let page = Counter::map(&self.dev.file, len, libc::PROT_READ, libc::MAP_SHARED, offset);
+                let page =
+                    Counter::map(&self.dev.file, len, libc::PROT_READ, libc::MAP_SHARED, offset);
                 assert_eq!(page.is_ok(), len <= PAGE && offset == 0);
             }
             97 => assert_eq!(self.dev.info("regions"), self.regions.len() as u64),
@@ -187,7 +194,8 @@ pub fn many_threads(seeds: Range<u64>) {
             let (cookie, mut counter) = (thread as u64, 0);
             for _ in 0..60 {
                 // Ranges reach into the neighbours' pages, so that threads wait for each other.
-                dev.register(page.start - rng.usize(..PAGE)..page.end + rng.usize(..PAGE), cookie).unwrap();
+                dev.register(page.start - rng.usize(..PAGE)..page.end + rng.usize(..PAGE), cookie)
+                    .unwrap();
                 for _ in 0..rng.u8(..3) {
                     store(page.start, 1);
                     drain_and_take(cookie);
@@ -232,6 +240,7 @@ fn many_threads_keep_the_invariants() {
 fn the_module_logs_nothing() {
     let log = system::kernel_log_of(|| one_thread(100..102));
     // The emulator's slowness makes the kernel talk of timers now and then.
-    let ours = |line: &&String| !["hrtimer", "clocksource", "sched:"].iter().any(|w| line.contains(w));
+    let ours =
+        |line: &&String| !["hrtimer", "clocksource", "sched:"].iter().any(|w| line.contains(w));
     assert_eq!(log.iter().find(ours), None);
 }

@@ -82,7 +82,8 @@ fn same_page_merging() {
 #[serial]
 fn d5_khugepaged_over_a_pin() {
     const SCANS: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/full_scans";
-    let _eager = Knob::set("/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs", "5");
+    let _eager =
+        Knob::set("/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs", "5");
     let (memory, dev) = (Mapping::pages(2 * HUGE / PAGE), Dev::open());
     let (pinned, loose) = (memory.page(5), memory.page(512 + 5));
     dev.register(pinned.clone(), 1).unwrap();

@@ -77,7 +77,8 @@ unsafe impl Device for Kernel {
 
     fn register(&self, range: Range<usize>, cookie: u64) -> nix::Result<()> {
         let (start, end) = (range.start as u64, range.end as u64);
-        let request = uapi::RegisterIoctl { start, end, user_cookie: cookie, flags: 0, reserved: 0 };
+        let request =
+            uapi::RegisterIoctl { start, end, user_cookie: cookie, flags: 0, reserved: 0 };
         // SAFETY: The ioctl reads one such structure.
         Errno::result(unsafe { ioctl::register(self.file.as_raw_fd(), &request) }).map(drop)
     }

@@ -1,0 +1,59 @@
+//! What a cache registers memory with.
+
+#[cfg(feature = "io-uring")]
+pub mod io_uring;
+#[cfg(feature = "verbs")]
+pub mod verbs;
+
+use std::{io, ops::Range};
+
+bitflags::bitflags! {
+    /// What a registration must allow. No flag implies another.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// The local device reads the memory, as for a send.
+        const READ = 1 << 0;
+        /// The local device writes the memory, as for a receive.
+        const WRITE = 1 << 1;
+        /// A peer reads the memory.
+        const REMOTE_READ = 1 << 2;
+        /// A peer writes the memory.
+        const REMOTE_WRITE = 1 << 3;
+        /// A peer performs atomic operations on the memory.
+        const REMOTE_ATOMIC = 1 << 4;
+    }
+}
+
+impl Access {
+    /// The rights that it gives to peers.
+    pub(crate) fn remote(self) -> Self {
+        self - Self::READ - Self::WRITE
+    }
+}
+
+/// Pins memory for a device.
+///
+/// The cache holds none of its locks when it calls `register` or drops a region. Both can happen
+/// on any thread that uses the cache or drops a handle, and at the same time.
+pub trait Backend: Send + Sync {
+    /// A registration. Dropping it deregisters.
+    type Region: Send + Sync;
+
+    /// Registers `range`, which is page-aligned and may be wider than what was asked for.
+    ///
+    /// An error of kind [`OutOfMemory`](io::ErrorKind::OutOfMemory) makes the cache evict idle
+    /// entries and try again.
+    ///
+    /// # Safety
+    ///
+    /// The region can outlive the memory's owner, and cover its neighbours. The caller must let
+    /// the device touch only bytes that the caller itself may, at that time.
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Self::Region>;
+
+    /// Whether `register` always fails on a range that is not wholly mapped, as pinning does.
+    ///
+    /// Saying so spares each miss the system call with which the cache would check.
+    fn rejects_unmapped(&self) -> bool {
+        false
+    }
+}

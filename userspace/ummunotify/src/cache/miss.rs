@@ -1,0 +1,261 @@
+//! The miss: choose what to register, watch it, pin it, and index it if nothing has changed.
+
+use super::{
+    entry::{Entry, Handle},
+    ledger::Ledger,
+    shared::Shared,
+    slab::Id,
+};
+use crate::{memory, Access, Backend, Error, Monitor, Result};
+use std::{io, ops::Range, sync::Arc};
+
+/// Pinning can itself fire the watch, by breaking copy-on-write. The next try finds that done.
+const TRIES: usize = 3;
+
+/// A merged registration is at most this many times the request, or [`MERGE_FLOOR`] bytes. So a
+/// sliding window leaves few entries, yet no miss re-pins all that came before it.
+const MERGE_FACTOR: usize = 8;
+const MERGE_FLOOR: usize = 2 << 20;
+
+/// Something to register.
+#[derive(Clone, PartialEq)]
+struct Want {
+    range: Range<usize>,
+    access: Access,
+}
+
+/// How a try ended, other than with an error.
+enum Outcome<B: Backend> {
+    Done(Handle<B>),
+    /// The memory changed meanwhile. The handle is uncached.
+    Raced(Handle<B>),
+}
+
+/// An entry on its way to being filled. Dropping it undoes the watch and the bookkeeping.
+struct Claim<'a, B: Backend> {
+    shared: &'a Shared<B>,
+    id: Id,
+    /// Its cookie, while we must remove the watch.
+    watch: Option<u64>,
+    filled: bool,
+}
+
+impl<B: Backend> Drop for Claim<'_, B> {
+    fn drop(&mut self) {
+        if let Some(cookie) = self.watch {
+            self.shared.unwatch(cookie);
+        }
+        if !self.filled {
+            let mut ledger = self.shared.ledger();
+            ledger.end(&self.shared.index, self.id);
+            ledger.records.vacate(self.id);
+        }
+    }
+}
+
+impl<B: Backend> Shared<B> {
+    /// Does all that `get` does, when its quick look has found nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::register`].
+    #[cold]
+    pub(super) unsafe fn get_slowly(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Handle<B>> {
+        self.process.check()?;
+        let pages = memory::align_out(&range, self.page_size)
+            .filter(|pages| !range.is_empty() && pages.end <= isize::MAX as usize)
+            .ok_or_else(|| Error::BadRange(range.clone()))?;
+        if self.catch_up()? {
+            if let Some(handle) = self.index.find(&range, access) {
+                return Ok(handle);
+            }
+        }
+
+        let mut ledger = self.ledger();
+        // Under the lock the table holds still, so this answer is final.
+        if let Some(handle) = self.index.find(&range, access) {
+            return Ok(handle);
+        }
+        ledger.stats.misses += 1;
+        let exact = Want { range: pages, access };
+        let aligned = self.aligned(&exact);
+        let (merged, absorbed) = self.merged(&ledger, &aligned);
+        drop(ledger);
+
+        let wider = [(merged != aligned).then_some(merged), (aligned != exact).then_some(aligned)];
+        // SAFETY: Our caller makes the same promise.
+        let mut attempts = wider.iter().flatten().map(|want| unsafe { self.register(want, true) });
+        let handle = match attempts.find_map(Result::ok) {
+            Some(handle) => handle,
+            // SAFETY: As above.
+            None => unsafe { self.register(&exact, false) }.map_err(|error| match error {
+                Error::Backend(_) if !memory::is_mapped(&exact.range) => Error::Unmapped(range),
+                other => other,
+            })?,
+        };
+        self.drop_unmergeable(absorbed, &handle);
+        Ok(handle)
+    }
+
+    fn aligned(&self, exact: &Want) -> Want {
+        // Without caching, a wider range would be all cost.
+        let range =
+            memory::align_out(&exact.range, self.alignment).filter(|_| self.monitor.is_ok());
+        Want { range: range.unwrap_or(exact.range.clone()), access: exact.access }
+    }
+
+    /// Widens `want` over the entries that it overlaps. Also returns their cookies.
+    fn merged(&self, ledger: &Ledger, want: &Want) -> (Want, Vec<u64>) {
+        let cap =
+            want.range.len().saturating_mul(MERGE_FACTOR).max(MERGE_FLOOR).min(self.limits.bytes);
+        let (mut merged, mut absorbed) = (want.clone(), Vec::new());
+        for id in ledger.overlapping(&self.index, &want.range) {
+            let (range, access) = (self.entry(id).range(), self.entry(id).access());
+            let hull = range.start.min(merged.range.start)..range.end.max(merged.range.end);
+            // Merging must not open pages to peers in ways that nobody asked for.
+            if hull.len() <= cap && access.remote() == want.access.remote() {
+                merged = Want { range: hull, access: merged.access | access };
+                absorbed.push(ledger.records.cookie(id));
+            }
+        }
+        (merged, absorbed)
+    }
+
+    /// Entries that outlived a merge must have made it fail. Left alone they would fail every
+    /// later one, and overlapping entries would pile up beside them.
+    fn drop_unmergeable(&self, cookies: Vec<u64>, successor: &Handle<B>) {
+        if cookies.is_empty() || !successor.is_cached() {
+            return;
+        }
+        self.edit(|ledger, retired| {
+            for cookie in cookies {
+                if let Some(id) = ledger.records.by_cookie(cookie) {
+                    ledger.supersede(&self.index, id, retired);
+                }
+            }
+        });
+    }
+
+    /// An `optional` range, which is wider than the request, fails if it cannot be cached.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::register`].
+    unsafe fn register(self: &Arc<Self>, want: &Want, optional: bool) -> Result<Handle<B>> {
+        if !self.backend().rejects_unmapped() && !memory::is_mapped(&want.range) {
+            return Err(Error::Backend(io::Error::from_raw_os_error(libc::EFAULT)));
+        }
+        let mut tries = 1;
+        loop {
+            // SAFETY: Our caller makes the same promise.
+            match unsafe { self.try_once(want, optional) }? {
+                Outcome::Raced(_) if tries < TRIES => tries += 1,
+                Outcome::Done(handle) | Outcome::Raced(handle) => return Ok(handle),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::register`].
+    unsafe fn try_once(self: &Arc<Self>, want: &Want, optional: bool) -> Result<Outcome<B>> {
+        let Want { range, access } = want;
+        let (mut claim, cookie) = self.edit(|ledger, retired| {
+            let full = || Error::Backend(io::ErrorKind::OutOfMemory.into());
+            let id = ledger.claim(&self.index, range, *access).ok_or_else(full)?;
+            let fits = self.monitor.is_ok()
+                && ledger.make_room(&self.index, self.limits, range.len(), retired);
+            if fits {
+                ledger.begin(&self.index, id);
+            }
+            let claim = Claim { shared: &**self, id, watch: None, filled: false };
+            Ok::<_, Error>((claim, fits.then(|| ledger.records.cookie(id))))
+        })?;
+        if let (Ok(monitor), Some(cookie)) = (&self.monitor, cookie) {
+            claim.watch = self.watch(monitor, range, cookie, optional)?;
+        }
+        let watched = claim.watch.is_some();
+        if optional && !watched {
+            return Err(Error::LimitReached);
+        }
+
+        // SAFETY: Our caller makes the same promise.
+        let region = unsafe { self.pin(want, optional) }.map_err(Error::Backend)?;
+        self.catch_up()?;
+
+        // A drain dooms the entry under this same lock: either before now, or once it is live.
+        Ok(self.edit(|ledger, retired| {
+            let live = ledger.end(&self.index, claim.id) && watched;
+            let handle = Entry::fill(self, claim.id, region, live);
+            claim.filled = true;
+            ledger.stats.registrations += 1;
+            ledger.stats.pinned_bytes += range.len();
+            if live {
+                claim.watch = None;
+                ledger.publish(&self.index, claim.id, retired);
+            }
+            if watched && !live {
+                Outcome::Raced(handle)
+            } else {
+                Outcome::Done(handle)
+            }
+        }))
+    }
+
+    /// Returns the cookie, or `None` if the device refused, so that the range cannot be cached.
+    fn watch(
+        &self,
+        monitor: &Monitor,
+        range: &Range<usize>,
+        cookie: u64,
+        optional: bool,
+    ) -> Result<Option<u64>> {
+        match monitor.register(range.clone(), cookie) {
+            Ok(()) => Ok(Some(cookie)),
+            Err(error @ Error::BadRange(_)) => Err(error),
+            // The exact range is tried next, and counted then.
+            Err(_) if optional => Ok(None),
+            Err(error) => {
+                let mut ledger = self.ledger();
+                ledger.stats.refused_watches += 1;
+                ledger.last_refusal = Some(error);
+                Ok(None)
+            }
+        }
+    }
+
+    /// Calls the backend, and evicts when it is out of memory: only once for an `optional` range.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::register`].
+    unsafe fn pin(&self, want: &Want, optional: bool) -> io::Result<B::Region> {
+        let mut may_evict = true;
+        loop {
+            // SAFETY: Our caller makes the same promise.
+            match unsafe { self.backend().register(want.range.clone(), want.access) } {
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && may_evict => {
+                    // With nothing to evict, another thread may just have: try one last time.
+                    may_evict = self.evict_bytes(want.range.len()) && !optional;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Evicts up to `wanted` bytes. Returns whether there was anything to evict.
+    fn evict_bytes(&self, wanted: usize) -> bool {
+        self.edit(|ledger, retired| {
+            let mut freed = 0;
+            while freed < wanted {
+                let Some(len) = ledger.evict(&self.index, retired) else { break };
+                freed += len;
+            }
+            freed > 0
+        })
+    }
+}

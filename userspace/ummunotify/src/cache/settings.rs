@@ -1,0 +1,149 @@
+//! The defaults, and the environment variables that set them.
+
+use crate::{memory, Error, Result};
+use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
+
+/// Whether to cache, like MPI's `leave_pinned`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// Cache if the device is there. Otherwise register for each get, and say why in
+    /// [`Cache::mode`](crate::Cache::mode).
+    #[default]
+    Auto,
+    /// Cache, or fail to build.
+    Required,
+    /// Register for each get.
+    Off,
+}
+
+/// A value, and the variable or builder method that it came from.
+pub(super) type Sourced<T> = Option<(T, &'static str)>;
+
+#[derive(Default)]
+pub(super) struct Settings {
+    pub(super) policy: Sourced<Policy>,
+    pub(super) max_entries: Sourced<usize>,
+    pub(super) max_bytes: Sourced<usize>,
+    pub(super) print_stats: Sourced<bool>,
+}
+
+pub(super) const DEFAULT_MAX_ENTRIES: usize = 65_536;
+
+/// Three quarters of the memlock limit, which leaves some for queues and rings, and never more
+/// than a quarter of the machine's memory.
+pub(super) fn default_max_bytes() -> usize {
+    let pages = nix::unistd::sysconf(nix::unistd::SysconfVar::_PHYS_PAGES).ok().flatten();
+    let quarter =
+        pages.map_or(1 << 30, |pages| (pages as usize / 4).saturating_mul(memory::page_size()));
+    match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((soft, _)) if soft != RLIM_INFINITY => quarter.min(soft as usize / 4 * 3),
+        _ => quarter,
+    }
+}
+
+impl Settings {
+    /// Fills in from the environment what is not set. A bad value is an error even if unused.
+    pub(super) fn or_environment(self) -> Result<Self> {
+        const SIZE: &str = "a size such as 1G, 512 MiB or 65536, or `unlimited`";
+        const COUNT: &str = "a count such as 4096 or 64k, or `unlimited`";
+        Ok(Self {
+            policy: self.policy.or(variable("UMMUNOTIFY_CACHE", "auto, required or off", policy)?),
+            max_entries: self.max_entries.or(variable("UMMUNOTIFY_MAX_ENTRIES", COUNT, count)?),
+            max_bytes: self.max_bytes.or(variable("UMMUNOTIFY_MAX_BYTES", SIZE, size)?),
+            print_stats: self.print_stats.or(variable("UMMUNOTIFY_STATS", "1 or 0", switch)?),
+        })
+    }
+}
+
+fn variable<T>(
+    name: &'static str,
+    expected: &'static str,
+    parse: fn(&str) -> Option<T>,
+) -> Result<Sourced<T>> {
+    let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+    match value.trim().trim_matches(['"', '\'']).to_lowercase().as_str() {
+        "" => Ok(None),
+        text => match parse(text) {
+            Some(parsed) => Ok(Some((parsed, name))),
+            None => Err(Error::BadSetting { name, value, expected }),
+        },
+    }
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "on" | "y" | "yes" | "true" | "enable" | "enabled" => Some(true),
+        "0" | "off" | "n" | "no" | "false" | "disable" | "disabled" | "none" | "never" => {
+            Some(false)
+        }
+        _ => None,
+    }
+}
+
+fn policy(text: &str) -> Option<Policy> {
+    match text {
+        "auto" | "default" | "-1" => Some(Policy::Auto),
+        "required" | "require" => Some(Policy::Required),
+        _ => switch(text).map(|on| if on { Policy::Auto } else { Policy::Off }),
+    }
+}
+
+fn count(text: &str) -> Option<usize> {
+    let has_byte_unit = text.ends_with('b') || text.contains("byte");
+    size(text).filter(|_| !has_byte_unit)
+}
+
+/// Every unit is a power of 1024, as in Slurm and UCX. A limit that is "off" caches nothing.
+fn size(text: &str) -> Option<usize> {
+    if matches!(text, "unlimited" | "inf" | "infinity" | "max") {
+        return Some(usize::MAX);
+    } else if text != "none" && switch(text) == Some(false) {
+        return Some(0);
+    }
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let prefix =
+        ["bytes", "byte", "ib", "b", "i"].iter().find_map(|suffix| unit.strip_suffix(suffix));
+    let power =
+        ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix.unwrap_or(unit))?;
+    let scale = 1u128 << (10 * power);
+
+    let (whole, fraction) = number.trim_end().split_once('.').unwrap_or((number.trim_end(), ""));
+    // A separator must group thousands: "1,5G" is not fifteen.
+    let mut groups = whole.split([',', '_']).skip(1);
+    let digits = whole.replace([',', '_'], "") + fraction;
+    if groups.any(|group| group.len() != 3) || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let divisor = 10u128.checked_pow(fraction.len() as u32).filter(|&d| d == 1 || power > 0)?;
+    usize::try_from(digits.parse::<u128>().ok()?.checked_mul(scale)? / divisor).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        let good = [
+            ("0", 0),
+            ("off", 0),
+            ("4096", 4096),
+            ("1,000,000", 1_000_000),
+            ("100 bytes", 100),
+            ("64k", 64 << 10),
+            ("512 mib", 512 << 20),
+            ("512mi", 512 << 20),
+            ("1g", 1 << 30),
+            ("1.5 gb", 3 << 29),
+            ("unlimited", usize::MAX),
+        ];
+        for (text, bytes) in good {
+            assert_eq!(size(text), Some(bytes), "{text}");
+        }
+        for text in ["g", "-1", "1,5g", "1.5", "1.2.3g", "1 x", "1e9", "none", "99999999999t", "１"]
+        {
+            assert_eq!(size(text), None, "{text}");
+        }
+        assert_eq!((count("4k"), count("4kb")), (Some(4096), None));
+    }
+}

@@ -1,0 +1,119 @@
+//! Explores the interleavings and memory orderings of hits, misses, drains, evictions and drops.
+//!
+//! Run it with `RUSTFLAGS='--cfg loom' cargo test --features simulator --test loom`.
+#![cfg(loom)]
+
+mod common;
+
+use common::*;
+use loom::thread;
+use std::sync::Arc;
+use ummunotify::{Cache, Simulator};
+
+/// A cache does not fit on loom's default stack.
+fn spawn(body: impl FnOnce() + Send + 'static) -> thread::JoinHandle<()> {
+    thread::Builder::new().stack_size(1 << 15).spawn(body).unwrap()
+}
+
+fn check(body: impl Fn() + Copy + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = model.preemption_bound.or(Some(2));
+    model.check(move || spawn(body).join().unwrap());
+}
+
+/// Runs the two at once, on a cache that holds page 0 as region 0, in every order that matters.
+fn explore(
+    max_entries: usize,
+    first: fn(&Simulator, &Cache<Mock>),
+    second: fn(&Simulator, &Cache<Mock>),
+) {
+    check(move || {
+        let mock = Mock::new();
+        let world = Arc::new(cache(mock.clone(), |b| b.max_entries(max_entries)));
+        get(&world.1, pages(0..1));
+        let theirs = world.clone();
+        let other = spawn(move || second(&theirs.0, &theirs.1));
+        first(&world.0, &world.1);
+        other.join().unwrap();
+
+        let (simulator, cache) = Arc::into_inner(world).unwrap();
+        cache.drain().unwrap();
+        let entries = cache.stats().entries;
+        assert_eq!((mock.alive().len(), simulator.watches()), (entries, entries));
+        drop(cache);
+        assert!(mock.alive().is_empty());
+    });
+}
+
+/// Gets a page, and checks that the region is that page's, and is registered while it is held.
+fn use_page(cache: &Cache<Mock>, page: usize) -> usize {
+    let handle = get(cache, pages(page..page + 1));
+    assert_eq!(handle.range, pages(page..page + 1));
+    assert!(cache.backend().log().alive.contains_key(&handle.serial));
+    handle.serial
+}
+
+/// After the unmap has returned, no region registered before it may be handed out.
+fn unmap_then_use(simulator: &Simulator, cache: &Cache<Mock>, page: usize) {
+    let older = cache.backend().log().registered;
+    simulator.unmap(pages(page..page + 1));
+    assert!(use_page(cache, page) >= older, "a stale registration");
+}
+
+#[test]
+fn a_hit_against_another_threads_drain() {
+    explore(
+        4,
+        |simulator, cache| unmap_then_use(simulator, cache, 0),
+        |_, cache| cache.drain().unwrap(),
+    );
+}
+
+#[test]
+fn a_hit_and_its_drop_against_invalidation() {
+    explore(
+        4,
+        |simulator, cache| unmap_then_use(simulator, cache, 0),
+        |_, cache| _ = use_page(cache, 0),
+    );
+}
+
+#[test]
+fn a_miss_against_an_unmap_and_its_drain() {
+    explore(
+        4,
+        |simulator, cache| unmap_then_use(simulator, cache, 5),
+        |_, cache| _ = use_page(cache, 5),
+    );
+}
+
+#[test]
+fn a_hit_against_eviction_and_reuse_of_its_entry() {
+    explore(
+        1,
+        |_, cache| _ = use_page(cache, 0),
+        |_, cache| _ = (use_page(cache, 5), use_page(cache, 7)),
+    );
+}
+
+#[test]
+fn a_hit_against_growth_of_the_table() {
+    explore(
+        4,
+        |_, cache| assert_eq!(use_page(cache, 0), 0),
+        |_, cache| _ = (use_page(cache, 5), use_page(cache, 7)),
+    );
+}
+
+#[test]
+fn the_last_two_handles_against_the_caches_drop() {
+    check(|| {
+        let mock = Mock::new();
+        let (_simulator, cache) = cache(mock.clone(), |b| b);
+        let (mine, theirs) = (get(&cache, pages(0..1)), get(&cache, pages(0..1)));
+        let other = spawn(move || assert_eq!(theirs.serial, 0));
+        drop((cache, mine));
+        other.join().unwrap();
+        assert!(mock.alive().is_empty());
+    });
+}

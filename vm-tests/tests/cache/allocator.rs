@@ -1,0 +1,83 @@
+//! C9: the allocator releases watched memory from inside the cache's own calls.
+
+use super::*;
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    sync::atomic::{AtomicUsize, Ordering},
+};
+use vm_tests::{memory::*, process::*, PAGE};
+
+/// The page that every allocation and every free discards, if it is not 0.
+static VICTIM: AtomicUsize = AtomicUsize::new(0);
+
+struct Purging;
+
+fn purge() {
+    let page = VICTIM.load(Ordering::Relaxed);
+    if page != 0 {
+        discard(page..page + PAGE);
+    }
+}
+
+// SAFETY: It passes each call on to the system's allocator.
+unsafe impl GlobalAlloc for Purging {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        purge();
+        // SAFETY: Our caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        purge();
+        // SAFETY: Our caller keeps the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Purging = Purging;
+
+#[test]
+fn c9_every_allocation_hits_a_watch() {
+    in_child(|| {
+        let (memory, rig) = (Mapping::pages(40), Rig::with(64, |b| b.max_entries(4).reaper(true)));
+        for page in 1..40 {
+            VICTIM.store(0, Ordering::Relaxed);
+            rig.get(memory.page(0));
+            VICTIM.store(memory.start, Ordering::Relaxed);
+            rig.get(memory.page(page));
+            try_get(&rig.cache, memory.page(0), Access::READ).unwrap();
+        }
+        let stats = rig.cache.stats();
+        assert!(stats.evictions > 0 && stats.invalidations.replaced > 0, "{stats}");
+    });
+}
+
+/// Runs under glibc's allocator, and again under each of the others.
+#[test]
+fn c9_heap_buffers_churn() {
+    let wanted = std::env::var("LD_PRELOAD").unwrap_or_default();
+    assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains(&wanted));
+    let rig = Rig::with(64, |b| b.max_entries(6));
+    let work = |seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for round in 0..40 {
+            let size = if round % 8 == 0 { 40 << 20 } else { rng.usize(64..1 << 20) };
+            let mut buffer = Vec::<u64>::with_capacity(size / 8);
+            let start = buffer.as_mut_ptr().addr();
+            rig.get(start..start + size.min(32 << 10) / 8 * 8);
+        }
+    };
+    std::thread::scope(|scope| (0..2).for_each(|seed| _ = scope.spawn(move || work(seed))));
+    assert!(rig.cache.stats().invalidations.total() > 0);
+}
+
+#[test]
+fn c9_jemalloc_and_mimalloc() {
+    for settings in [
+        "LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0,retain:false",
+        "LD_PRELOAD=libmimalloc.so.3 MIMALLOC_PURGE_DELAY=0",
+    ] {
+        assert!(sh(&format!("{settings} vm-tests c9_heap_buffers_churn")).contains("1 passed"));
+    }
+}

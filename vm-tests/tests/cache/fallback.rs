@@ -1,0 +1,62 @@
+//! C11: the whole API with the device absent, denied, or full.
+
+use super::*;
+use serial_test::serial;
+use ummunotify::{Error, Hooks, Support};
+use vm_tests::{memory::*, process::*};
+
+fn works_uncached(explain: impl Fn(&Rig) -> String, expected: &str) {
+    let (memory, rig) = (Mapping::pages(2), Rig::with(4, |b| b.policy(Policy::Auto).reaper(true)));
+    for _ in 0..3 {
+        assert!(!rig.get(memory.page(0)).is_cached());
+        replace(memory.page(0));
+    }
+    unmap(memory.page(1));
+    assert!(matches!(try_get(&rig.cache, memory.page(1), Access::READ), Err(Error::Unmapped(_))));
+    assert!(matches!(try_get(&rig.cache, 5..5, Access::READ), Err(Error::BadRange(_))));
+    rig.cache.invalidate(memory.range()).and(rig.cache.drain()).and(rig.cache.flush()).unwrap();
+    let stats = rig.cache.stats();
+    assert_eq!((stats.hits, stats.registrations, stats.entries, stats.pinned_bytes), (0, 3, 0, 0));
+    assert!(explain(&rig).contains(expected), "{}", explain(&rig));
+
+    let hooks = Hooks::new();
+    assert!(hooks.watch(memory.page(0)).unwrap_err().to_string().contains(expected));
+    hooks.drain().unwrap();
+}
+
+fn cannot_open(expected: &str) {
+    works_uncached(|rig| rig.cache.mode().to_string(), expected);
+    let backend = FixedBuffers::new(Ring::default().ring, 1).unwrap();
+    let error = Cache::builder(backend).policy(Policy::Required).build().unwrap_err();
+    assert!(error.to_string().contains(expected), "{error}");
+    let hooks = Hooks::new();
+    assert!(
+        hooks.support() == Support::None
+            && hooks.fd().is_none()
+            && hooks.subscribe(|_| ()).is_err()
+    );
+}
+
+#[test]
+#[serial]
+fn c11_absent() {
+    let _module = system::Module::unloaded();
+    cannot_open("modprobe ummunotify");
+}
+
+#[test]
+#[serial]
+fn c11_denied() {
+    let _module = system::Module::restricted();
+    in_child(|| {
+        become_nobody();
+        cannot_open("join the group");
+    });
+}
+
+#[test]
+#[serial]
+fn c11_full() {
+    let _module = system::Module::with("max_regions=0");
+    works_uncached(|rig| rig.cache.last_refusal().unwrap().to_string(), "max_regions");
+}

@@ -1,0 +1,218 @@
+use super::*;
+use nix::sys::resource::{setrlimit, Resource};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use ummunotify::Error;
+use vm_tests::{device::is_readable, eventually, memory::*, process::*, HUGE, PAGE};
+
+#[test]
+fn c1_a_held_handle_survives_dontneed() {
+    in_child(|| {
+        become_nobody();
+        let (memory, rig) = (Mapping::pages(16), Rig::new());
+        let (baseline, old) = (pinned_bytes(), rig.get(memory.range()));
+        let (clone, value) = (old.clone(), load(memory.start));
+        discard(memory.page(0));
+        rig.get(memory.range());
+        assert_eq!(rig.ring.load(old.index(), memory.start), value);
+        assert_eq!(rig.cache.stats().invalidations.replaced, 1);
+        drop(old);
+        assert_eq!(pinned_bytes() - baseline, 32 * PAGE);
+        drop(clone);
+        assert_eq!(
+            (pinned_bytes() - baseline, rig.cache.stats().pinned_bytes),
+            (16 * PAGE, 16 * PAGE)
+        );
+    });
+}
+
+#[test]
+fn c2_dropping_the_old_handle_leaves_the_new_watch() {
+    let (memory, rig) = (Mapping::pages(4), Rig::new());
+    let a = rig.get(memory.range());
+    replace(memory.range());
+    let b = rig.get(memory.range());
+    drop(a);
+    replace(memory.range());
+    rig.get(memory.range());
+    assert!(!b.is_cached());
+    assert_eq!(rig.cache.stats().invalidations.unmapped, 2);
+}
+
+#[test]
+fn c3_a_low_memlock_limit_evicts_idle_entries_only() {
+    // With the default the cache stays under the limit. Without, the backend runs into it.
+    for max_bytes in [None, Some(usize::MAX)] {
+        in_child(|| {
+            setrlimit(Resource::RLIMIT_MEMLOCK, 256 << 10, 256 << 10).unwrap();
+            become_nobody();
+            let memory = Mapping::pages(40 * 8);
+            let rig = Rig::with(64, |b| max_bytes.into_iter().fold(b, Builder::max_bytes));
+            let held = rig.get(memory.span(0..8));
+            (1..40).for_each(|buffer| drop(rig.get(memory.span(buffer * 8..buffer * 8 + 8))));
+            assert!(held.is_cached() && rig.ring.is_fresh(held.index(), memory.start));
+            let stats = rig.cache.stats();
+            assert!(stats.evictions >= 32, "{stats}");
+            assert_eq!(stats.pinned_bytes == 192 << 10, max_bytes.is_none(), "{stats}");
+            let error = try_get(&rig.cache, memory.range(), Access::READ).unwrap_err();
+            assert!(error.to_string().contains("ulimit -l"), "{error}");
+        });
+    }
+}
+
+#[test]
+fn c4_the_reaper_unpins_freed_memory() {
+    in_child(|| {
+        become_nobody();
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let (memory, rig) = (Mapping::pages(2048), Rig::with(4, |b| b.reaper(true)));
+        let baseline = pinned_bytes();
+        rig.get(memory.range());
+        assert_eq!((pinned_bytes() - baseline, threads()), (memory.len, 2));
+        drop(memory);
+        eventually("the pins go", || pinned_bytes() == baseline);
+        drop(rig);
+        eventually("the thread ends", || threads() == 1);
+    });
+}
+
+#[test]
+fn c4_so_does_polling_with_no_thread() {
+    in_child(|| {
+        become_nobody();
+        let (memory, rig) = (Mapping::pages(16), Rig::new());
+        let (baseline, fd) = (pinned_bytes(), rig.cache.fd().unwrap());
+        rig.get(memory.range());
+        assert!(!is_readable(fd) && std::fs::read_dir("/proc/self/task").unwrap().count() == 1);
+        drop(memory);
+        assert!(is_readable(fd) && pinned_bytes() > baseline);
+        rig.cache.drain().unwrap();
+        assert_eq!((pinned_bytes(), is_readable(fd)), (baseline, false));
+    });
+}
+
+#[test]
+fn c5_a_merge_that_fails_falls_back_to_the_exact_pages() {
+    let (memory, rig) = (Mapping::pages(11), Rig::new());
+    rig.get(memory.span(0..8));
+    protect(memory.page(0), libc::PROT_NONE).unwrap();
+    assert_eq!(rig.get(memory.span(6..11)).registered_range(), memory.span(6..11));
+}
+
+#[test]
+fn c10_two_caches_watch_one_range() {
+    for survivor in 0..2 {
+        let (memory, mut rigs) = (Mapping::pages(2), vec![Rig::new(), Rig::new()]);
+        for _ in 0..2 {
+            rigs.iter().for_each(|rig| drop(rig.get(memory.range())));
+            replace(memory.range());
+        }
+        rigs[survivor].get(memory.range());
+        rigs.remove(1 - survivor);
+        replace(memory.range());
+        rigs[0].get(memory.range());
+        assert_eq!(rigs[0].cache.stats().invalidations.unmapped, 3);
+    }
+}
+
+/// That throughput rises with threads is for `make bench` to show.
+#[test]
+fn c12_hits_from_many_threads_make_no_system_call() {
+    fn forbid_system_calls() {
+        let code = (libc::BPF_RET | libc::BPF_K) as u16;
+        let mut kill = libc::sock_filter { code, jt: 0, jf: 0, k: libc::SECCOMP_RET_KILL_PROCESS };
+        let program = libc::sock_fprog { len: 1, filter: &mut kill };
+        // SAFETY: The program is valid. It binds only this thread.
+        assert_eq!(
+            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
+            0
+        );
+    }
+    in_child(|| {
+        let (memory, rig, done) = (Mapping::pages(8), Rig::new(), AtomicUsize::new(0));
+        (0..8).for_each(|page| drop(rig.get(memory.page(page))));
+        let hit = |_| {
+            forbid_system_calls();
+            (0..10_000).for_each(|i| drop(try_get(&rig.cache, memory.page(i % 8), Access::READ)));
+            done.fetch_add(1, Ordering::Release);
+            loop {
+                std::hint::spin_loop();
+            }
+        };
+        beside(4, hit, || {
+            eventually("the threads finish", || done.load(Ordering::Acquire) == 4);
+            exit(i32::from(rig.cache.stats().hits != 40_000))
+        })
+    });
+}
+
+#[test]
+fn threads_that_keep_replacing_their_buffers_are_never_stale() {
+    let (memory, rig) =
+        (Mapping::pages(16), Rig::with(64, |b| b.max_entries(3).alignment(16 << 10)));
+    let work = |thread: usize| {
+        let mut rng = fastrand::Rng::with_seed(thread as u64);
+        for _ in 0..300 {
+            // The alignment makes each entry cover a neighbour's pages too.
+            let page = memory.page(thread * 2 + rng.usize(..2));
+            [discard, replace, drop, drop][rng.usize(..4)](page.clone());
+            rig.get(page);
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || work(thread))));
+    assert!(rig.cache.stats().hits > 0);
+}
+
+#[test]
+fn a_full_table_evicts_and_retries() {
+    let (memory, rig) = (Mapping::pages(9), Rig::with(2, |b| b));
+    (0..9).for_each(|page| drop(rig.get(memory.page(page))));
+    assert_eq!(rig.cache.stats().evictions, 7);
+    for slots in [0, 16_385] {
+        assert!(FixedBuffers::new(Ring::default().ring, slots).is_err());
+    }
+    Rig::with(16_384, |b| b).get(memory.range());
+}
+
+#[test]
+fn a_pin_that_breaks_copy_on_write_is_cached_on_the_second_try() {
+    let (memory, rig) = (Mapping::new(Kind::PrivateFile, PAGE), Rig::new());
+    load(memory.start);
+    assert!(rig.get(memory.range()).is_cached());
+    assert_eq!(rig.cache.stats().registrations, 2);
+}
+
+#[test]
+fn alignment_widens_where_the_mapping_allows() {
+    let rig = Rig::with(4, |b| b.alignment(HUGE));
+    let (arena, small) = (Mapping::new(Kind::Thp, HUGE), Mapping::pages(4));
+    assert_eq!(rig.get(arena.page(7)).registered_range(), arena.range());
+    assert_eq!(rig.get(small.page(1)).registered_range(), small.page(1));
+}
+
+#[test]
+fn unmapped_ranges_fail_and_leave_no_watch() {
+    struct Credulous;
+    impl Backend for Credulous {
+        type Region = ();
+        unsafe fn register(&self, _: Range<usize>, _: Access) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let (memory, rig, credulous) =
+        (Mapping::pages(3), Rig::new(), Cache::builder(Credulous).build().unwrap());
+    unmap(memory.page(1));
+    for range in [memory.range(), memory.page(1), 1 << 57..(1 << 57) + 1] {
+        let errors = [
+            try_get(&rig.cache, range.clone(), Access::READ).err(),
+            try_get(&credulous, range, Access::READ).err(),
+        ];
+        assert!(
+            errors.iter().all(|e| matches!(e, Some(Error::Unmapped(_) | Error::BadRange(_)))),
+            "{errors:?}"
+        );
+    }
+    for fd in [rig.cache.fd(), credulous.fd()] {
+        let path = format!("/proc/self/fdinfo/{}", std::os::fd::AsRawFd::as_raw_fd(&fd.unwrap()));
+        assert_eq!(system::number(&path, "ummunotify-regions:"), 0);
+    }
+}

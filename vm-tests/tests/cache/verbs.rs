@@ -1,0 +1,86 @@
+//! The verbs backend, on Soft-RoCE.
+
+#[path = "../../../userspace/ummunotify/examples/transport/link.rs"]
+mod link;
+
+use super::*;
+use ummunotify::backend::verbs::Verbs;
+use vm_tests::{memory::*, process::*, PAGE};
+
+/// A queue pair that is connected to itself.
+struct Loop {
+    cache: Cache<Verbs>,
+    link: link::Link,
+    inbox: Mapping,
+}
+
+impl Loop {
+    fn new() -> Self {
+        let mut link = link::Link::open().unwrap();
+        link.connect(link.endpoint).unwrap();
+        let cache = Cache::builder(Verbs::new(link.domain.clone())).policy(Policy::Required);
+        Self { cache: cache.build().unwrap(), link, inbox: Mapping::pages(1) }
+    }
+
+    /// RDMA-writes the word at `from` to `to`.
+    fn copy(&mut self, from: usize, to: usize) {
+        let source = try_get(&self.cache, from..from + 8, Access::READ).unwrap();
+        let target = try_get(&self.cache, to..to + 8, Access::REMOTE_WRITE).unwrap();
+        self.link.write(from..from + 8, source.lkey(), to, target.rkey()).unwrap();
+    }
+
+    /// The word at `address`, as the device sees it.
+    fn load(&mut self, address: usize) -> u64 {
+        self.copy(address, self.inbox.start);
+        load(self.inbox.start)
+    }
+}
+
+#[test]
+fn c6_read_only_memory_can_be_sent_and_stays_fresh() {
+    let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, PAGE), Loop::new());
+    protect(memory.range(), libc::PROT_READ).unwrap();
+    assert_eq!(rdma.load(memory.start), 0);
+    assert!(try_get(&rdma.cache, memory.range(), Access::WRITE).is_err());
+    assert!(try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached());
+    protect(memory.range(), READ_WRITE).unwrap();
+    assert_eq!(stamp(memory.start), rdma.load(memory.start));
+}
+
+#[test]
+fn c6_a_stronger_get_never_reuses_a_weaker_entry() {
+    let (memory, mut rdma) = (Mapping::pages(2), Loop::new());
+    let weak = try_get(&rdma.cache, memory.range(), Access::READ).unwrap();
+    let value = stamp(memory.page(1).start);
+    rdma.copy(memory.page(1).start, memory.start);
+    assert_eq!(load(memory.start), value);
+    let strong = try_get(&rdma.cache, memory.range(), Access::READ | Access::WRITE).unwrap();
+    assert_ne!(strong.lkey(), weak.lkey());
+    assert_eq!(try_get(&rdma.cache, memory.page(1), Access::READ).unwrap().lkey(), strong.lkey());
+}
+
+#[test]
+fn c8_both_sides_of_a_fork_see_the_right_bytes_on_verbs() {
+    let (memory, mut rdma, go) = (Mapping::pages(1), Loop::new(), nix::unistd::pipe().unwrap());
+    let value = stamp(memory.start);
+    assert_eq!(rdma.load(memory.start), value);
+    let child = fork(|| {
+        nix::unistd::read(&go.0, &mut [0]).unwrap();
+        assert_eq!(load(memory.start), value);
+    });
+    assert_eq!(stamp(memory.start), rdma.load(memory.start));
+    nix::unistd::write(&go.1, &[0]).unwrap();
+    child.succeeds();
+}
+
+#[test]
+fn c8_with_rdmav_fork_safe() {
+    assert!(sh("RDMAV_FORK_SAFE=1 vm-tests see_the_right_bytes_on_verbs").contains("1 passed"));
+}
+
+#[test]
+fn the_examples_run() {
+    assert_eq!(sh("readme"), "registration 7 is stale\n");
+    assert_eq!(sh("stale").matches("STALE").count(), 1);
+    assert!(sh("transport").contains("ummunotify"));
+}
