@@ -3,7 +3,7 @@
 //! An open `/dev/ummunotify`: checks each call's arguments and caller.
 
 use crate::{
-    regions::{Delivered, Regions},
+    regions::{Regions, EVENT_SIZE},
     span::Span,
     sys::{
         self,
@@ -30,8 +30,6 @@ use kernel::{
     task::CurrentTask,
     uaccess::{UserPtr, UserSlice, UserSliceWriter},
 };
-
-const EVENT_SIZE: usize = size_of::<uapi::Event>();
 
 #[pin_data]
 pub(crate) struct OpenFile {
@@ -71,20 +69,14 @@ impl OpenFile {
         }
     }
 
-    /// Copies out events until `out` is full or a LAST has gone, adding their size to `copied`.
-    fn drain(&self, out: &mut UserSliceWriter, copied: &mut usize) -> Result {
+    /// Copies out events until `out` is full, a LAST has gone, or there are none.
+    #[inline]
+    fn drain(&self, out: &mut UserSliceWriter) -> Result {
         while out.len() >= EVENT_SIZE {
             let delivered = lock_killable(&self.regions)?.deliver(out)?;
-            match delivered {
-                Delivered::Inval(debt) => {
-                    debt.settle(&self.watcher)?;
-                    *copied += EVENT_SIZE;
-                }
-                Delivered::Last => {
-                    *copied += EVENT_SIZE;
-                    break;
-                }
-                Delivered::Nothing => break,
+            delivered.debt.settle(&self.watcher)?;
+            if delivered.is_over {
+                break;
             }
         }
         Ok(())
@@ -145,13 +137,14 @@ impl Device for OpenFile {
         if out.len() < EVENT_SIZE {
             return Err(EINVAL);
         }
+        let room = out.len();
         loop {
-            let mut copied = 0;
-            let result = self.drain(&mut out, &mut copied);
-            if copied > 0 {
-                return Ok(copied);
+            match self.drain(&mut out) {
+                // Events that were copied count, unless we were killed before their wait ended.
+                Err(error) if error == EINTR || out.len() == room => return Err(error),
+                _ if out.len() < room => return Ok(room - out.len()),
+                _ => {}
             }
-            result?;
             if open_flags & flags::O_NONBLOCK != 0 {
                 return Err(EAGAIN);
             }

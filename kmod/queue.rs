@@ -98,8 +98,8 @@ pub(crate) enum Outcome {
 pub(crate) struct Queue {
     forest: Forest<Region>,
     counter: u64,
-    /// The counter in the last LAST that was handed out.
-    delivered: u64,
+    /// Whether the counter has moved since the last LAST that was handed out.
+    owes_last: bool,
 }
 
 impl Queue {
@@ -107,7 +107,7 @@ impl Queue {
         Self {
             forest: Forest::new(),
             counter: 0,
-            delivered: 0,
+            owes_last: false,
         }
     }
 
@@ -148,6 +148,7 @@ impl Queue {
             }
         });
         if self.counter != before {
+            self.owes_last = true;
             page.publish(self.counter);
             Outcome::Queued
         } else if overlapped {
@@ -186,17 +187,19 @@ impl Queue {
         }
     }
 
-    /// The counter to send in a LAST, if one is owed.
-    pub(crate) fn owed(&self) -> Option<u64> {
-        (self.counter != self.delivered).then_some(self.counter)
+    /// Takes the counter for a LAST, if the queue is empty and one is owed.
+    pub(crate) fn take_last(&mut self) -> Option<u64> {
+        (self.pending() == 0 && core::mem::take(&mut self.owes_last)).then_some(self.counter)
     }
 
-    pub(crate) fn mark_delivered(&mut self, counter: u64) {
-        self.delivered = counter;
+    /// Owes a LAST again, after a read that could not copy out what it took.
+    pub(crate) fn owe_last(&mut self) {
+        self.owes_last = true;
     }
 
+    /// Whatever is pending has a LAST owed behind it.
     pub(crate) fn is_readable(&self) -> bool {
-        self.pending() > 0 || self.owed().is_some()
+        self.owes_last
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -4,7 +4,7 @@
 
 use crate::{
     in_flight::Ticket,
-    queue::Region,
+    queue::{Inval, Region},
     span::Span,
     sys::{
         forest::{Detached, Key},
@@ -12,7 +12,7 @@ use crate::{
         GFP_CHARGED,
     },
     uapi,
-    watcher::Watcher,
+    watcher::{State, Watcher},
 };
 use kernel::{
     mm::MmWithUser,
@@ -27,6 +27,12 @@ use kernel::{
 pub(crate) struct Debt(Option<(Span, Ticket)>);
 
 impl Debt {
+    /// Call it under the same hold of the spinlock that leaves the region over `span` quiet.
+    #[inline]
+    fn note(state: &State, span: Option<Span>) -> Self {
+        Self(span.and_then(|span| Some((span, state.in_flight.ticket_for(span)?))))
+    }
+
     #[inline]
     pub(crate) fn settle(self, watcher: &Watcher) -> Result {
         match self.0 {
@@ -36,12 +42,14 @@ impl Debt {
     }
 }
 
-/// What [`Regions::deliver`] copied out.
-pub(crate) enum Delivered {
-    Inval(Debt),
-    Last,
-    Nothing,
+/// What is left to do after [`Regions::deliver`].
+pub(crate) struct Delivered {
+    pub(crate) debt: Debt,
+    /// Whether the read should stop here.
+    pub(crate) is_over: bool,
 }
+
+pub(crate) const EVENT_SIZE: usize = size_of::<uapi::Event>();
 
 /// The memory for one region.
 type Storage = (Detached<Region>, RBTreeNodeReservation<u64, Key<Region>>);
@@ -107,12 +115,12 @@ impl Regions {
 
         let mut state = self.watcher.lock();
         let key = state.queue.insert(node, span, cookie);
-        let ticket = state.in_flight.ticket_for(span);
+        let debt = Debt::note(&state, Some(span));
         drop(state);
 
         vacancy.insert(key, reservation);
         self.len += 1;
-        Ok(Debt(ticket.map(|ticket| (span, ticket))))
+        Ok(debt)
     }
 
     #[inline]
@@ -125,33 +133,48 @@ impl Regions {
         Ok(())
     }
 
-    /// Copies out the next event. One that cannot be copied stays pending, or owed.
+    /// Copies out the next INVAL, and then the LAST if that is due and fits. What cannot be copied
+    /// stays pending, or owed.
     ///
     /// The mutex keeps UNREGISTER away between the dequeue and the copy.
+    #[inline]
     pub(crate) fn deliver(&mut self, out: &mut UserSliceWriter) -> Result<Delivered> {
         let features = self.fix_features();
         let mut state = self.watcher.lock();
-        let Some(inval) = state.queue.pop() else {
-            let Some(counter) = state.queue.owed() else {
-                return Ok(Delivered::Nothing);
-            };
-            drop(state);
-            out.write(&uapi::Event::last(counter))?;
-            self.watcher.lock().queue.mark_delivered(counter);
-            return Ok(Delivered::Last);
-        };
-        let ticket = state.in_flight.ticket_for(inval.span);
+        let inval = state.queue.pop();
+        let fits = inval.is_none() || out.len() >= 2 * EVENT_SIZE;
+        let last = if fits { state.queue.take_last() } else { None };
+        let debt = Debt::note(&state, inval.as_ref().map(|inval| inval.span));
         drop(state);
 
-        if let Err(error) = out.write(&inval.event(features)) {
-            // A LAST is owed throughout, so the file never stopped being readable.
-            if let Some(key) = self.by_cookie.get(&inval.cookie) {
-                self.watcher.lock().queue.unpop(key, &inval);
-            }
-            return Err(error);
+        if let Some(inval) = &inval {
+            out.write(&inval.event(features))
+                .inspect_err(|_| self.put_back(Some(inval)))?;
         }
-        let debt = Debt(ticket.map(|ticket| (inval.span, ticket)));
-        Ok(Delivered::Inval(debt))
+        if let Some(Err(error)) = last.map(|counter| out.write(&uapi::Event::last(counter))) {
+            self.put_back(None);
+            // An INVAL that went out makes the read a success, and its wait is still due.
+            if inval.is_none() {
+                return Err(error);
+            }
+        }
+        Ok(Delivered {
+            debt,
+            is_over: inval.is_none() || last.is_some(),
+        })
+    }
+
+    #[cold]
+    fn put_back(&self, inval: Option<&Inval>) {
+        let key = inval.and_then(|inval| self.by_cookie.get(&inval.cookie));
+        let mut state = self.watcher.lock();
+        if let Some((key, inval)) = key.zip(inval) {
+            state.queue.unpop(key, inval);
+        }
+        state.queue.owe_last();
+        drop(state);
+        // The file may have looked empty meanwhile.
+        self.watcher.readers.wake_waiters();
     }
 }
 

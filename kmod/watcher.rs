@@ -39,8 +39,6 @@ pub(crate) struct State {
     pub(crate) queue: Queue,
     pub(crate) in_flight: InFlight<KVec<Slot>>,
     pub(crate) report: Report,
-    /// How many tasks are in [`Watcher::wait_out`].
-    waiters: usize,
 }
 
 #[pin_data]
@@ -65,7 +63,6 @@ impl Watcher {
                     queue: Queue::new(),
                     in_flight: InFlight::new(slots),
                     report: Report::default(),
-                    waiters: 0,
                 }),
                 counter,
                 readers <- Readers::new(),
@@ -84,12 +81,9 @@ impl Watcher {
     ///
     /// Only a fatal signal cuts it short. The caller must not hold the mutex.
     pub(crate) fn wait_out(&self, span: Span, ticket: Ticket) -> Result {
-        self.lock().waiters += 1;
-        let result = self.ended.wait_until(Sleep::Killable, || {
+        self.ended.wait_until(Sleep::Killable, || {
             !self.lock().in_flight.blocks(span, ticket)
-        });
-        self.lock().waiters -= 1;
-        result
+        })
     }
 
     pub(crate) fn is_readable(&self) -> bool {
@@ -127,14 +121,8 @@ impl Observer for Watcher {
 
     #[inline]
     fn end(&self, invalidation: &Invalidation) {
-        if filter::reason(invalidation).is_none() {
-            return;
-        }
-        let mut state = self.lock();
-        state.in_flight.end(invalidation.key);
-        let waiters = state.waiters;
-        drop(state);
-        if waiters > 0 {
+        if filter::reason(invalidation).is_some() {
+            self.lock().in_flight.end(invalidation.key);
             self.ended.wake_all();
         }
     }

@@ -15,26 +15,36 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// The kernel writes the page only with atomic stores, and userspace cannot write it.
-pub(crate) struct CounterPage(Page);
+/// `word` is the page's address. The kernel writes it only with atomic stores, and userspace
+/// cannot write it.
+pub(crate) struct CounterPage {
+    page: Page,
+    word: *mut u64,
+}
+
+// SAFETY: A `Page` may move between threads, and `word` only points into it.
+unsafe impl Send for CounterPage {}
+// SAFETY: Every write through `word` is atomic, by the type invariant.
+unsafe impl Sync for CounterPage {}
+
+kernel::static_assert!(!cfg!(CONFIG_HIGHMEM));
 
 impl CounterPage {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self(Page::alloc_page(GFP_CHARGED | __GFP_ZERO)?))
+        let page = Page::alloc_page(GFP_CHARGED | __GFP_ZERO)?;
+        // SAFETY: We own the page. Without high memory, this only computes its lasting address.
+        let word = unsafe { bindings::kmap_local_page(page.as_ptr()) }.cast();
+        Ok(Self { page, word })
     }
 
-    /// Stores `value`, with release ordering. Never sleeps.
+    /// Stores `value`, with release ordering.
+    #[inline]
     pub(crate) fn publish(&self, value: u64) {
-        // SAFETY: We own the page.
-        let address = unsafe { bindings::kmap_local_page(self.0.as_ptr()) };
-        // SAFETY: The address is page-aligned and stays mapped until the call below. By the type
-        // invariant, every write to it is atomic.
-        unsafe { Atomic::<u64>::from_ptr(address.cast()) }.store(value, Release);
-        // SAFETY: This undoes the mapping above, on the same thread.
-        unsafe { bindings::kunmap_local(address) };
+        // SAFETY: By the type invariant it is aligned and valid, and every write is atomic.
+        unsafe { Atomic::<u64>::from_ptr(self.word) }.store(value, Release);
     }
 
     pub(super) fn page(&self) -> &Page {
-        &self.0
+        &self.page
     }
 }

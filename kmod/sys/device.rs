@@ -71,9 +71,16 @@ impl Readers {
         self.queue.wait_until(Sleep::Interruptible, readable)
     }
 
-    /// Never sleeps.
-    pub(crate) fn wake(&self) {
+    /// Wakes those in `read` and `poll`. Never sleeps.
+    #[inline]
+    pub(crate) fn wake_waiters(&self) {
         self.queue.wake_all();
+    }
+
+    /// Wakes those, and sends SIGIO. Never sleeps.
+    #[inline]
+    pub(crate) fn wake(&self) {
+        self.wake_waiters();
         let (signal, band) = (bindings::SIGIO as c_int, bindings::POLL_IN as c_int);
         // SAFETY: It is a fasync list, by the type invariant.
         unsafe { bindings::kill_fasync(self.fasync.get(), signal, band) };

@@ -72,9 +72,17 @@ impl WaitQueue {
         result
     }
 
+    /// Wakes every waiter. Waiters must check their condition under the lock that it was changed
+    /// under: one that missed the change has then joined the queue visibly to us.
+    #[inline]
     pub(crate) fn wake_all(&self) {
         // SAFETY: The head is initialised, by the type invariant.
-        unsafe { bindings::__wake_up(self.raw(), TASK_NORMAL, 0, core::ptr::null_mut()) };
+        let list = unsafe { &raw mut (*self.raw()).head };
+        // SAFETY: As above. This is `waitqueue_active`, whose `READ_ONCE` may race with waiters.
+        if unsafe { (&raw const (*list).next).read_volatile() } != list {
+            // SAFETY: As above.
+            unsafe { bindings::__wake_up(self.raw(), TASK_NORMAL, 0, core::ptr::null_mut()) };
+        }
     }
 
     pub(super) fn raw(&self) -> *mut bindings::wait_queue_head {
