@@ -124,8 +124,8 @@ impl Sender {
         let corrupt = self.run(|range| {
             if !regions.contains_key(&range) {
                 // SAFETY: The device only reads.
-                regions
-                    .insert(range.clone(), unsafe { verbs.register(range.clone(), Access::READ)? });
+                let region = unsafe { verbs.register(range.clone(), Access::READ)? };
+                regions.insert(range.clone(), region);
             }
             Ok((regions[&range].lkey(), ()))
         })?;

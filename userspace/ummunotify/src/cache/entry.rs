@@ -1,29 +1,26 @@
-//! An entry, and the handles that count references to it. The cache's unsafe code is here.
+//! An entry, and the handles that count references to it.
 //!
-//! Entries are reused but never freed while the cache lives, so a lookup may read any of them at
-//! any time. One word says whether it is live, and counts both its references and its hits: a
-//! hit writes that word and nothing else.
+//! Entries are reused but never freed while the cache lives, so a lookup may touch any of them at
+//! any time. The count is split in two, so that neither side needs a compare-and-swap:
+//!
+//! - `taken` counts lookups. One that finds [`LIVE`] set has a reference; any other is ignored.
+//! - `balance` goes down with each drop. While the entry is live it carries [`BIAS`], and so
+//!   cannot reach zero. Retiring clears `LIVE`, and trades the bias for the references taken.
+//!   From then on it is an ordinary reference count.
 
 use super::{shared::Shared, slab::Id};
 use crate::{
     sync::{
-        atomic::{self, AtomicU64, AtomicU8, AtomicUsize, Ordering::*},
+        atomic::{self, AtomicBool, AtomicU64, AtomicU8, AtomicUsize, Ordering::*},
         UnsafeCell,
     },
     Access, Backend,
 };
 use std::{fmt, ops::Deref, ops::Range, ptr::NonNull, sync::Arc};
 
-// The state is | hits: 38 | occupied | live | references: 24 |.
-const REFERENCE: u64 = 1;
-const REFERENCES: u64 = LIVE - 1;
-/// Lookups may take references. The index holds one of its own meanwhile.
-const LIVE: u64 = 1 << 24;
-/// The payload is in use: from `fill` until the last handle has taken it out.
-const OCCUPIED: u64 = 1 << 25;
-const HIT: u64 = 1 << 26;
-/// The top bit of each count. A lookup passes over a full entry, and a new one replaces it.
-const FULL: u64 = (LIVE >> 1) | (1 << 63);
+const LIVE: u64 = 1 << 63;
+/// More than there can ever be hits: at one a nanosecond, they would take a century.
+const BIAS: u64 = 1 << 62;
 
 struct Payload<B: Backend> {
     region: B::Region,
@@ -33,25 +30,30 @@ struct Payload<B: Backend> {
 
 /// # Invariants
 ///
-/// While there are references, `payload` is `Some`, and only `state` changes.
+/// While there are references, `payload` is `Some`, and only the counts change.
 #[repr(C, align(64))]
 pub(super) struct Entry<B: Backend> {
-    state: AtomicU64,
+    taken: AtomicU64,
+    balance: AtomicU64,
     start: AtomicUsize,
     end: AtomicUsize,
     access: AtomicU8,
+    /// Set from `fill` until the last handle has taken the payload out.
+    occupied: AtomicBool,
     id: Id,
     payload: UnsafeCell<Option<Payload<B>>>,
 }
 
-// SAFETY: The payload is written only by the thread that has the entry to itself, as `state`
-// decides, and regions are `Send` and `Sync`.
+// SAFETY: The payload is written only by the thread that has the entry to itself, as the counts
+// and `occupied` decide, and regions are `Send` and `Sync`.
 unsafe impl<B: Backend> Sync for Entry<B> {}
 
 impl<B: Backend> Entry<B> {
     pub(super) fn new(id: Id) -> Self {
         Self {
-            state: AtomicU64::new(0),
+            taken: AtomicU64::new(0),
+            balance: AtomicU64::new(0),
+            occupied: AtomicBool::new(false),
             start: AtomicUsize::new(0),
             end: AtomicUsize::new(0),
             access: AtomicU8::new(0),
@@ -78,7 +80,7 @@ impl<B: Backend> Entry<B> {
     }
 
     #[inline]
-    fn serves(&self, range: &Range<usize>, access: Access) -> bool {
+    pub(super) fn serves(&self, range: &Range<usize>, access: Access) -> bool {
         let ours = self.range();
         ours.start <= range.start && range.end <= ours.end && self.access().contains(access)
     }
@@ -91,44 +93,44 @@ impl<B: Backend> Entry<B> {
         live: bool,
     ) -> Handle<B> {
         let entry = shared.entry(id);
-        let vacant = entry.state.compare_exchange(0, OCCUPIED, Acquire, Relaxed);
-        assert!(vacant.is_ok(), "the ledger hands out only vacant entries");
+        assert!(!entry.occupied.swap(true, Acquire), "the ledger hands out only vacant entries");
         let payload = Some(Payload { region, shared: shared.clone() });
         // SAFETY: We won the entry above, and it has no references yet.
         entry.payload.with_mut(|cell| unsafe { *cell = payload });
-        let index = if live { LIVE + REFERENCE } else { 0 };
-        entry.state.store(OCCUPIED + REFERENCE + index, Release);
+        entry.balance.store(if live { BIAS + 1 } else { 1 }, Relaxed);
+        entry.taken.swap(if live { LIVE } else { 0 }, Release);
         Handle(entry.into())
     }
 
     /// Counts a hit and takes a reference, if the entry is live and serves the request.
     #[inline(always)]
     pub(super) fn acquire(&self, range: &Range<usize>, access: Access) -> Option<Handle<B>> {
-        let mut state = self.state.load(Acquire);
-        loop {
-            if state & (LIVE | FULL) != LIVE || !self.serves(range, access) {
-                return None;
-            }
-            match self.state.compare_exchange_weak(state, state + HIT + REFERENCE, Acquire, Acquire)
-            {
-                Ok(_) => break,
-                Err(newer) => state = newer,
-            }
+        if self.taken.fetch_add(1, Acquire) & LIVE == 0 {
+            return None;
         }
-        // It may have been retired and reused, back to the same state, since we looked.
-        Some(Handle(self.into())).filter(|_| self.serves(range, access))
+        // Only now does the entry hold still. Until here it could be retired and reused.
+        let handle = Handle(self.into());
+        if self.serves(range, access) {
+            return Some(handle);
+        }
+        handle.give_back();
+        None
     }
 
+    /// Meaningful only while it is live.
     pub(super) fn hits(&self) -> u64 {
-        self.state.load(Relaxed) / HIT
+        self.taken.load(Relaxed) & !LIVE
     }
 
-    /// Stops lookups from taking references, and returns the index's own. With `only_if_idle`,
-    /// it does nothing while there is a handle.
-    pub(super) fn retire(&self, only_if_idle: bool) -> Option<Handle<B>> {
-        let allowed = |state: u64| state & LIVE != 0 && (!only_if_idle || state & REFERENCES == 1);
-        let retired = self.state.fetch_update(AcqRel, Relaxed, |s| allowed(s).then(|| s - LIVE));
-        retired.ok().map(|_| Handle(self.into()))
+    /// Stops lookups from taking references. Returns a reference for the index to drop, and the
+    /// final count of hits. With `only_if_idle`, it does nothing while there is a handle.
+    pub(super) fn retire(&self, only_if_idle: bool) -> Option<(Handle<B>, u64)> {
+        let is_idle = |taken: u64| self.balance.load(Relaxed) + (taken - LIVE) == BIAS;
+        let allowed = |taken: u64| taken & LIVE != 0 && (!only_if_idle || is_idle(taken));
+        let taken = self.taken.fetch_update(AcqRel, Acquire, |taken| allowed(taken).then_some(0));
+        let hits = taken.ok()? - LIVE;
+        self.balance.fetch_sub(BIAS - hits - 1, Relaxed);
+        Some((Handle(self.into()), hits))
     }
 }
 
@@ -171,7 +173,7 @@ impl<B: Backend> Handle<B> {
 
     /// Whether a `get` could still return this registration, as of the last drain.
     pub fn is_cached(&self) -> bool {
-        self.entry().state.load(Relaxed) & LIVE != 0
+        self.entry().taken.load(Relaxed) & LIVE != 0
     }
 
     /// Turns the handle into a pointer, which keeps its reference.
@@ -188,14 +190,29 @@ impl<B: Backend> Handle<B> {
         Self(raw.cast())
     }
 
-    /// Deregisters, after the last reference has gone.
+    /// Undoes an `acquire` of the wrong entry.
     #[cold]
-    fn finish(&mut self) {
+    fn give_back(self) {
+        let uncount = |taken: u64| (taken > LIVE).then(|| taken - 1);
+        // If it has been retired, our reference is in the balance, and must be dropped.
+        if self.entry().taken.fetch_update(Release, Relaxed, uncount).is_ok() {
+            std::mem::forget(self);
+        }
+    }
+
+    /// Deregisters, after the last reference has gone.
+    ///
+    /// # Safety
+    ///
+    /// The caller must just have dropped that reference.
+    #[cold]
+    unsafe fn finish(entry: NonNull<Entry<B>>) {
         atomic::fence(Acquire);
-        let entry = self.entry();
+        // SAFETY: The payload keeps the entry alive, until we drop it at the end.
+        let entry = unsafe { entry.as_ref() };
         // SAFETY: No reference is left, none can be taken, and `fill` waits for the store below.
         let payload = entry.payload.with_mut(|cell| unsafe { (*cell).take() });
-        entry.state.store(0, Release);
+        entry.occupied.store(false, Release);
         if let Some(Payload { region, shared }) = payload {
             shared.release(entry.id, region);
         }
@@ -213,10 +230,7 @@ impl<B: Backend> Deref for Handle<B> {
 
 impl<B: Backend> Clone for Handle<B> {
     fn clone(&self) -> Self {
-        // Only leaked handles come near the limit. Half the margin is left for racing threads.
-        if self.entry().state.fetch_add(REFERENCE, Relaxed) & REFERENCES > REFERENCES / 4 * 3 {
-            std::process::abort();
-        }
+        self.entry().balance.fetch_add(1, Relaxed);
         Self(self.0)
     }
 }
@@ -224,8 +238,9 @@ impl<B: Backend> Clone for Handle<B> {
 impl<B: Backend> Drop for Handle<B> {
     #[inline]
     fn drop(&mut self) {
-        if self.entry().state.fetch_sub(REFERENCE, Release) & REFERENCES == 1 {
-            self.finish();
+        if self.entry().balance.fetch_sub(1, Release) == 1 {
+            // SAFETY: Ours was the last.
+            unsafe { Self::finish(self.0) };
         }
     }
 }

@@ -14,10 +14,17 @@ pub(super) struct Index<B: Backend> {
 }
 
 impl<B: Backend> Index<B> {
-    /// `range` must not be empty.
+    /// The short way to most hits. `range` must not be empty.
     #[inline(always)]
+    pub(super) fn guess(&self, range: &Range<usize>, access: Access) -> Option<Handle<B>> {
+        self.entries.get(self.table.guess(range)?)?.acquire(range, access)
+    }
+
+    /// The way to all of them. `range` must not be empty.
     pub(super) fn find(&self, range: &Range<usize>, access: Access) -> Option<Handle<B>> {
-        self.table.find(range, |id| self.entries.get(id)?.acquire(range, access))
+        self.table.search(range, |id| {
+            self.entries.get(id).filter(|entry| entry.serves(range, access))?.acquire(range, access)
+        })
     }
 
     pub(super) fn entry(&self, id: Id) -> &Entry<B> {

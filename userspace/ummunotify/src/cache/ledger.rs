@@ -9,13 +9,13 @@ use super::{
     records::{Phase, Records},
     slab::Id,
     stats::Stats,
-    table::{self, Writer},
+    table::Writer,
 };
 use crate::{Access, Backend};
-use std::{collections::BTreeSet, ops::Range};
+use std::ops::Range;
 
 /// The cookie of each entry that has left the index, with the index's reference to it.
-pub(super) type Retired<B> = Vec<(u64, Handle<B>)>;
+pub(super) type Retired<B> = smallvec::SmallVec<[(u64, Handle<B>); 2]>;
 
 /// What the cache may hold, pending entries included.
 #[derive(Clone, Copy, Debug)]
@@ -27,9 +27,8 @@ pub(super) struct Limits {
 pub(super) struct Ledger {
     pub(super) records: Records,
     writer: Writer,
-    /// The live entries by level and start. Those of one level are about as long as each other,
-    /// so a search for overlaps need not look back far.
-    by_address: BTreeSet<(u32, usize, Id)>,
+    /// How many entries have gone live.
+    pub(super) published: u64,
     pending: Vec<Id>,
     /// The bytes of the live and the pending entries.
     bytes: usize,
@@ -38,7 +37,7 @@ pub(super) struct Ledger {
     pub(super) last_refusal: Option<crate::Error>,
 }
 
-pub(super) fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
+fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
     outer.start <= inner.start && inner.end <= outer.end
 }
 
@@ -51,7 +50,7 @@ impl Ledger {
         Self {
             records: Records::default(),
             writer,
-            by_address: BTreeSet::new(),
+            published: 0,
             pending: Vec::new(),
             bytes: 0,
             stats: Stats::default(),
@@ -60,8 +59,8 @@ impl Ledger {
     }
 
     pub(super) fn stats<B: Backend>(&self, index: &Index<B>) -> Stats {
-        let live: u64 = self.by_address.iter().map(|&(.., id)| index.entry(id).hits()).sum();
-        Stats { hits: self.stats.hits + live, entries: self.by_address.len(), ..self.stats }
+        let live: u64 = self.records.live().map(|id| index.entry(id).hits()).sum();
+        Stats { hits: self.stats.hits + live, entries: self.records.live_count(), ..self.stats }
     }
 
     /// The live entries that overlap `range`.
@@ -71,14 +70,16 @@ impl Ledger {
         range: &Range<usize>,
     ) -> Vec<Id> {
         let mut found = Vec::new();
-        for level in table::each_level(index.table.levels()) {
-            let from = (level, range.start.saturating_sub(table::reach(level)), Id::default());
-            let near =
-                self.by_address.range(from..).take_while(|key| (key.0, key.1) < (level, range.end));
-            found.extend(
-                near.map(|key| key.2).filter(|&id| index.entry(id).range().end > range.start),
-            );
+        let mut consider = |id: Id| {
+            if overlaps(&index.entry(id).range(), range) {
+                found.push(id);
+            }
+        };
+        if !index.table.visit_near(range, self.records.live_count(), &mut consider) {
+            self.records.live().for_each(consider);
         }
+        found.sort_unstable();
+        found.dedup();
         found
     }
 
@@ -106,7 +107,7 @@ impl Ledger {
         retired: &mut Retired<B>,
     ) -> bool {
         let Some(allowance) = limits.bytes.checked_sub(len) else { return false };
-        while self.by_address.len() + self.pending.len() >= limits.entries || self.bytes > allowance
+        while self.records.live_count() + self.pending.len() >= limits.entries || self.bytes > allowance
         {
             if self.evict(index, retired).is_none() {
                 return false;
@@ -121,7 +122,7 @@ impl Ledger {
         index: &Index<B>,
         retired: &mut Retired<B>,
     ) -> Option<usize> {
-        let live = self.by_address.len();
+        let live = self.records.live_count();
         // On the second lap, being idle is enough.
         for step in 0..2 * live {
             let id = self.records.oldest()?;
@@ -153,16 +154,20 @@ impl Ledger {
     }
 
     /// Indexes an entry that has just been filled, and retires those that it makes redundant.
+    ///
+    /// `alone_at` is a value of [`Self::published`] at which nothing overlapped it.
     pub(super) fn publish<B: Backend>(
         &mut self,
         index: &Index<B>,
         id: Id,
+        alone_at: Option<u64>,
         retired: &mut Retired<B>,
     ) {
         let (range, access) = (index.entry(id).range(), index.entry(id).access());
-        let others = self.overlapping(index, &range);
+        let is_alone = alone_at == Some(self.published);
+        let others = if is_alone { Vec::new() } else { self.overlapping(index, &range) };
         index.table.insert(&mut self.writer, &range, id);
-        self.by_address.insert((table::level(range.len()), range.start, id));
+        self.published += 1;
         self.records[id].phase = Phase::Live;
         self.records.push_newest(id);
         self.bytes += range.len();
@@ -218,14 +223,13 @@ impl Ledger {
         retired: &mut Retired<B>,
     ) -> bool {
         let entry = index.entry(id);
-        let Some(handle) = entry.retire(only_if_idle) else { return false };
+        let Some((handle, hits)) = entry.retire(only_if_idle) else { return false };
         let range = entry.range();
         index.table.remove(&mut self.writer, &range, id);
-        self.by_address.remove(&(table::level(range.len()), range.start, id));
         self.records[id].phase = Phase::Outside;
         self.records.unlink(id);
         self.bytes -= range.len();
-        self.stats.hits += entry.hits();
+        self.stats.hits += hits;
         retired.push((self.records.cookie(id), handle));
         true
     }

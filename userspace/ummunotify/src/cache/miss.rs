@@ -22,6 +22,8 @@ const MERGE_FLOOR: usize = 2 << 20;
 struct Want {
     range: Range<usize>,
     access: Access,
+    /// See [`Ledger::publish`].
+    alone_at: Option<u64>,
 }
 
 /// How a try ended, other than with an error.
@@ -54,36 +56,34 @@ impl<B: Backend> Drop for Claim<'_, B> {
 }
 
 impl<B: Backend> Shared<B> {
-    /// Does all that `get` does, when its quick look has found nothing.
+    /// Registers `range`, which is not empty, after a lookup has found nothing.
     ///
     /// # Safety
     ///
     /// As for [`Backend::register`].
     #[cold]
-    pub(super) unsafe fn get_slowly(
+    pub(super) unsafe fn miss(
         self: &Arc<Self>,
         range: Range<usize>,
         access: Access,
     ) -> Result<Handle<B>> {
-        self.process.check()?;
         let pages = memory::align_out(&range, self.page_size)
-            .filter(|pages| !range.is_empty() && pages.end <= isize::MAX as usize)
+            .filter(|pages| pages.end <= usize::MAX / 4)
             .ok_or_else(|| Error::BadRange(range.clone()))?;
-        if self.catch_up()? {
-            if let Some(handle) = self.index.find(&range, access) {
-                return Ok(handle);
-            }
-        }
+        // Without caching, a wider range would be all cost.
+        let aligned = memory::align_out(&pages, self.alignment).filter(|_| self.monitor.is_ok());
+        let aligned = aligned.unwrap_or(pages.clone());
 
         let mut ledger = self.ledger();
+        let others = ledger.overlapping(&self.index, &aligned);
         // Under the lock the table holds still, so this answer is final.
-        if let Some(handle) = self.index.find(&range, access) {
+        if let Some(handle) = others.first().and_then(|_| self.index.find(&range, access)) {
             return Ok(handle);
         }
         ledger.stats.misses += 1;
-        let exact = Want { range: pages, access };
-        let aligned = self.aligned(&exact);
-        let (merged, absorbed) = self.merged(&ledger, &aligned);
+        let alone_at = others.is_empty().then_some(ledger.published);
+        let [aligned, exact] = [aligned, pages].map(|range| Want { range, access, alone_at });
+        let (merged, absorbed) = self.merged(&ledger, &aligned, others);
         drop(ledger);
 
         let wider = [(merged != aligned).then_some(merged), (aligned != exact).then_some(aligned)];
@@ -101,24 +101,17 @@ impl<B: Backend> Shared<B> {
         Ok(handle)
     }
 
-    fn aligned(&self, exact: &Want) -> Want {
-        // Without caching, a wider range would be all cost.
-        let range =
-            memory::align_out(&exact.range, self.alignment).filter(|_| self.monitor.is_ok());
-        Want { range: range.unwrap_or(exact.range.clone()), access: exact.access }
-    }
-
-    /// Widens `want` over the entries that it overlaps. Also returns their cookies.
-    fn merged(&self, ledger: &Ledger, want: &Want) -> (Want, Vec<u64>) {
+    /// Widens `want` over what it can of the `others` that it overlaps. Also returns their cookies.
+    fn merged(&self, ledger: &Ledger, want: &Want, others: Vec<Id>) -> (Want, Vec<u64>) {
         let cap =
             want.range.len().saturating_mul(MERGE_FACTOR).max(MERGE_FLOOR).min(self.limits.bytes);
         let (mut merged, mut absorbed) = (want.clone(), Vec::new());
-        for id in ledger.overlapping(&self.index, &want.range) {
+        for id in others {
             let (range, access) = (self.entry(id).range(), self.entry(id).access());
             let hull = range.start.min(merged.range.start)..range.end.max(merged.range.end);
             // Merging must not open pages to peers in ways that nobody asked for.
             if hull.len() <= cap && access.remote() == want.access.remote() {
-                merged = Want { range: hull, access: merged.access | access };
+                merged = Want { range: hull, access: merged.access | access, alone_at: None };
                 absorbed.push(ledger.records.cookie(id));
             }
         }
@@ -163,7 +156,7 @@ impl<B: Backend> Shared<B> {
     ///
     /// As for [`Backend::register`].
     unsafe fn try_once(self: &Arc<Self>, want: &Want, optional: bool) -> Result<Outcome<B>> {
-        let Want { range, access } = want;
+        let Want { range, access, alone_at } = want;
         let (mut claim, cookie) = self.edit(|ledger, retired| {
             let full = || Error::Backend(io::ErrorKind::OutOfMemory.into());
             let id = ledger.claim(&self.index, range, *access).ok_or_else(full)?;
@@ -196,7 +189,7 @@ impl<B: Backend> Shared<B> {
             ledger.stats.pinned_bytes += range.len();
             if live {
                 claim.watch = None;
-                ledger.publish(&self.index, claim.id, retired);
+                ledger.publish(&self.index, claim.id, *alone_at, retired);
             }
             if watched && !live {
                 Outcome::Raced(handle)

@@ -5,18 +5,20 @@
 mod builder;
 mod entry;
 mod index;
+mod latest;
 mod ledger;
 mod miss;
 mod records;
 mod settings;
 mod shared;
 mod slab;
+mod slots;
 mod stats;
 mod table;
 
 pub use builder::Builder;
 pub use entry::Handle;
-pub use settings::Policy;
+pub use settings::{stats_requested, Policy};
 pub use stats::{Invalidations, Stats};
 
 use crate::{Access, Backend, Error, Monitor, Reaper, Result};
@@ -88,17 +90,35 @@ impl<B: Backend> Cache<B> {
     /// The registration outlives any borrow of the memory, and can cover its neighbours. Let the
     /// device, or a peer, touch only bytes of `range`, only while you hold the handle, and only as
     /// Rust's rules would let you touch them yourself at that time.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn get(&self, range: Range<usize>, access: Access) -> Result<Handle<B>> {
         let shared = &*self.shared;
         // The check comes first: a drain retires its entries before it makes `changed` false.
         if range.start < range.end && shared.monitor.as_ref().is_ok_and(|m| !m.changed()) {
-            if let Some(handle) = shared.index.find(&range, access) {
+            if let Some(handle) = shared.index.guess(&range, access) {
                 return Ok(handle);
             }
         }
         // SAFETY: Our caller makes the same promise.
-        unsafe { self.shared.get_slowly(range, access) }
+        unsafe { self.get_after_guess(range, access) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::get`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn get_after_guess(&self, range: Range<usize>, access: Access) -> Result<Handle<B>> {
+        self.shared.process.check()?;
+        if range.is_empty() {
+            return Err(Error::BadRange(range));
+        }
+        self.shared.catch_up()?;
+        match self.shared.index.find(&range, access) {
+            Some(handle) => Ok(handle),
+            // SAFETY: Our caller makes the same promise.
+            None => unsafe { self.shared.miss(range, access) },
+        }
     }
 
     /// Drops the entries whose memory has changed. Every get does this too.
@@ -123,7 +143,7 @@ impl<B: Backend> Cache<B> {
         // Whatever has changed already is counted under its own reason.
         let drained = self.shared.catch_up();
         self.shared.edit(|ledger, retired| ledger.invalidate(&self.shared.index, &range, retired));
-        drained.map(drop)
+        drained
     }
 
     /// Drops every entry. One in use is deregistered with its last handle.

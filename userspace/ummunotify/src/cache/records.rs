@@ -33,6 +33,8 @@ pub(super) struct Records {
     chunks: Vec<Box<[Record]>>,
     vacant: Vec<Id>,
     oldest: Option<Id>,
+    /// The length of the ring.
+    live: usize,
 }
 
 impl Records {
@@ -68,12 +70,22 @@ impl Records {
         self.oldest
     }
 
+    /// The live entries, oldest first.
+    pub(super) fn live(&self) -> impl Iterator<Item = Id> + '_ {
+        std::iter::successors(self.oldest, |&id| Some(self[id].newer)).take(self.live)
+    }
+
+    pub(super) fn live_count(&self) -> usize {
+        self.live
+    }
+
     /// Makes the oldest the newest.
     pub(super) fn rotate(&mut self) {
         self.oldest = self.oldest.map(|id| self[id].newer);
     }
 
     pub(super) fn push_newest(&mut self, id: Id) {
+        self.live += 1;
         self[id].older = id;
         let oldest = *self.oldest.get_or_insert(id);
         self.join(self[oldest].older, id);
@@ -83,11 +95,13 @@ impl Records {
     pub(super) fn unlink(&mut self, id: Id) {
         let Record { older, newer, .. } = self[id];
         self.join(older, newer);
+        self.live -= 1;
         if self.oldest == Some(id) {
             self.oldest = (newer != id).then_some(newer);
         }
     }
 
+    #[inline]
     fn join(&mut self, older: Id, newer: Id) {
         self[older].newer = newer;
         self[newer].older = older;
@@ -97,12 +111,14 @@ impl Records {
 impl Index<Id> for Records {
     type Output = Record;
 
+    #[inline]
     fn index(&self, id: Id) -> &Record {
         &self.chunks[id.chunk()][id.offset()]
     }
 }
 
 impl IndexMut<Id> for Records {
+    #[inline]
     fn index_mut(&mut self, id: Id) -> &mut Record {
         &mut self.chunks[id.chunk()][id.offset()]
     }

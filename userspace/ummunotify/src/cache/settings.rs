@@ -50,9 +50,18 @@ impl Settings {
             policy: self.policy.or(variable("UMMUNOTIFY_CACHE", "auto, required or off", policy)?),
             max_entries: self.max_entries.or(variable("UMMUNOTIFY_MAX_ENTRIES", COUNT, count)?),
             max_bytes: self.max_bytes.or(variable("UMMUNOTIFY_MAX_BYTES", SIZE, size)?),
-            print_stats: self.print_stats.or(variable("UMMUNOTIFY_STATS", "1 or 0", switch)?),
+            print_stats: self.print_stats.or(stats_variable()?),
         })
     }
+}
+
+fn stats_variable() -> Result<Sourced<bool>> {
+    variable("UMMUNOTIFY_STATS", "1 or 0", switch)
+}
+
+/// Whether `UMMUNOTIFY_STATS` is on, for adapters that print counts of their own.
+pub fn stats_requested() -> Result<bool> {
+    Ok(stats_variable()?.is_some_and(|(on, _)| on))
 }
 
 fn variable<T>(

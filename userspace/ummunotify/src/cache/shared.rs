@@ -67,14 +67,15 @@ impl<B: Backend> Shared<B> {
 
     /// Runs `change` under the lock, and then disposes of the entries that it retired.
     pub(super) fn edit<R>(&self, change: impl FnOnce(&mut Ledger, &mut Retired<B>) -> R) -> R {
-        let mut retired = Vec::new();
+        let mut retired = Retired::new();
         let result = change(&mut self.ledger(), &mut retired);
-        self.dispose(retired);
+        self.dispose(&retired);
         result
     }
 
-    fn dispose(&self, retired: Retired<B>) {
-        // All the watches go first, in case a region's destructor panics.
+    /// Removes the watches. Dropping the list then deregisters whatever no handle holds.
+    #[inline]
+    fn dispose(&self, retired: &Retired<B>) {
         retired.iter().for_each(|&(cookie, _)| self.unwatch(cookie));
     }
 
@@ -83,17 +84,18 @@ impl<B: Backend> Shared<B> {
         let _ = self.monitor.as_ref().map(|monitor| monitor.deregister(cookie));
     }
 
-    /// Applies the device's events, if there are any. Returns whether there were.
-    pub(super) fn catch_up(&self) -> Result<bool> {
+    /// Applies the device's events, if there are any.
+    #[inline]
+    pub(super) fn catch_up(&self) -> Result<()> {
         match &self.monitor {
-            Ok(monitor) if monitor.changed() => self.drain().map(|()| true),
-            _ => Ok(false),
+            Ok(monitor) if monitor.changed() => self.drain(),
+            _ => Ok(()),
         }
     }
 
     pub(super) fn drain(&self) -> Result<()> {
         let Ok(monitor) = &self.monitor else { return self.process.check() };
-        let mut retired = Vec::new();
+        let mut retired = Retired::new();
         // The callback only unlinks, since other threads' hits wait for it.
         let result = monitor.process(|event| {
             let mut ledger = self.ledger();
@@ -103,7 +105,7 @@ impl<B: Backend> Shared<B> {
                 *(if event.unmapped { &mut counts.unmapped } else { &mut counts.replaced }) += 1;
             }
         });
-        self.dispose(retired);
+        self.dispose(&retired);
         result
     }
 
