@@ -6,7 +6,7 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 override RUN := $(value RUN)
 export RUN
 
-HARNESS_TASKS := demo vm test lint test-host test-vm soak
+HARNESS_TASKS := demo vm test lint test-host test-vm soak bench
 
 .PHONY: modules modules_install clean help test-all $(HARNESS_TASKS)
 
@@ -36,12 +36,14 @@ In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make test              Run lint, test-host and test-vm
   make test-all          The same, then test-vm on the debug kernel and on Linux 7.2
   make soak [MINUTES=n]  Repeat the random tester and the races
+  make bench             Measure beside UCX, libfabric and userfaultfd, and draw the plot
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
 
 Settings for those
   KERNEL=stock|debug     SERIES=7.3|7.2     RDMA=1 (Soft-RoCE)
   ICOUNT=1 (the clock counts instructions)  MODULE=0 (do not load it)
-  FILTER=name (which VM tests)  SEED=n      TIMEOUT=seconds  CPUS=n  MEMORY=size
+  FILTER=names (which VM tests or benchmarks)
+  SEED=n                 TIMEOUT=seconds    CPUS=n    MEMORY=size
   BUILD_CACHE=dir (default ~/.cache/ummunotify)
 endef
 

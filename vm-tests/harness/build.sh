@@ -31,7 +31,7 @@ stage_cargo() {
 
 build_userspace() {
     say "Building the libraries and programs"
-    stage_cargo --workspace --all-features --examples --bins
+    stage_cargo --workspace --all-features --examples
 }
 
 build_vm_tests() {

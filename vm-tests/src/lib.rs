@@ -8,6 +8,7 @@ pub mod memory;
 pub mod pin;
 pub mod process;
 pub mod system;
+pub mod userfault;
 
 use std::time::{Duration, Instant};
 

@@ -110,6 +110,11 @@ impl Mapping {
         advise(self.range(), libc::MADV_POPULATE_WRITE).unwrap();
     }
 
+    pub fn truncate_and_regrow(&self) {
+        let file = self.file.as_ref().unwrap();
+        file.set_len(0).and(file.set_len(self.len as u64)).unwrap();
+    }
+
     pub fn punch(&self) {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         fallocate(self.file.as_ref().unwrap(), flags, 0, self.len as i64).unwrap();
@@ -166,6 +171,13 @@ pub fn advise(range: Range<usize>, advice: i32) -> Result<()> {
 
 pub fn discard(range: Range<usize>) {
     advise(range, libc::MADV_DONTNEED).unwrap();
+}
+
+/// Replaces the pages with guard markers, and then those with nothing.
+pub fn guard_and_release(range: Range<usize>) {
+    const MADV_GUARD_INSTALL: i32 = 102;
+    const MADV_GUARD_REMOVE: i32 = 103;
+    advise(range.clone(), MADV_GUARD_INSTALL).and(advise(range, MADV_GUARD_REMOVE)).unwrap();
 }
 
 pub fn protect(range: Range<usize>, protection: i32) -> Result<()> {
@@ -233,37 +245,4 @@ pub fn frame(address: usize) -> Option<u64> {
     pagemap.read_exact_at(&mut entry, (address / PAGE * 8) as u64).unwrap();
     let entry = u64::from_ne_bytes(entry);
     (entry >> 63 == 1).then_some(entry & ((1 << 55) - 1))
-}
-
-/// `UFFDIO_MOVE`s the page at `from` into a mapping that it then drops.
-pub fn move_with_userfaultfd(from: usize) -> Result<()> {
-    let target = Mapping::new(Kind::Anonymous, PAGE);
-    let faults = Userfault::over(target.range());
-    faults.ioctl(0xc028_aa05, &mut [target.start as u64, from as u64, PAGE as u64, 0, 0])
-}
-
-/// Holds up every fault on a range, until it is dropped.
-pub struct Userfault(File);
-
-impl Userfault {
-    pub fn over(range: Range<usize>) -> Self {
-        use std::os::fd::FromRawFd;
-        // SAFETY: The call takes only flags.
-        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, 0) }).unwrap();
-        // SAFETY: The descriptor is new, and ours.
-        let this = Self(unsafe { File::from_raw_fd(fd as i32) });
-        this.ioctl(0xc018_aa3f, &mut [0xaa, 0, 0]).unwrap();
-        this.ioctl(0xc020_aa00, &mut [range.start as u64, range.len() as u64, 1, 0]).unwrap();
-        this
-    }
-
-    pub fn wait_for_fault(&self) {
-        std::io::Read::read_exact(&mut &self.0, &mut [0; 32]).unwrap();
-    }
-
-    fn ioctl(&self, command: u64, words: &mut [u64]) -> Result<()> {
-        // SAFETY: Each caller passes as many words as its command takes.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), command, words.as_mut_ptr()) })
-            .map(drop)
-    }
 }

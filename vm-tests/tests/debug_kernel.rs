@@ -2,7 +2,7 @@
 
 use nix::errno::Errno;
 use serial_test::serial;
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{cell::RefCell, fs::File, os::unix::fs::FileExt};
 use vm_tests::{
     device::*,
     memory::*,
@@ -12,17 +12,23 @@ use vm_tests::{
 
 /// Calls `call` with its first allocation failing, then its second, and so on until none does.
 /// Returns what it then gave, and how many times it failed.
-fn failing_each<T>(call: impl Fn() -> nix::Result<T>, after_failure: impl Fn()) -> (T, usize) {
-    let nth = File::options().write(true).open("/proc/thread-self/fail-nth").unwrap();
-    for failures in 0.. {
-        nth.write_at((failures + 1).to_string().as_bytes(), 0).unwrap();
+fn failing_each<T>(call: impl Fn() -> nix::Result<T>, undo: impl Fn(bool)) -> (T, usize) {
+    let nth = File::options().read(true).write(true).open("/proc/thread-self/fail-nth").unwrap();
+    let (mut failures, mut left) = (0, [0]);
+    for turn in 1.. {
+        nth.write_at(turn.to_string().as_bytes(), 0).unwrap();
         let result = call();
-        nth.write_at(b"0", 0).unwrap();
+        nth.read_at(&mut left, 0).and(nth.write_at(b"0", 0)).unwrap();
         match result {
-            Ok(value) => return (value, failures),
-            Err(errno) => assert_eq!(errno, Errno::ENOMEM),
+            Ok(value) if left != *b"0" => return (value, failures),
+            // The kernel can do without some allocations, such as a slab's first choice of page.
+            Ok(_) => undo(true),
+            Err(errno) => {
+                assert_eq!(errno, Errno::ENOMEM);
+                failures += 1;
+                undo(false);
+            }
         }
-        after_failure();
     }
     unreachable!()
 }
@@ -43,23 +49,44 @@ fn each_allocation_fails_in_turn() {
             let flags = nix::fcntl::OFlag::O_RDONLY | nix::fcntl::OFlag::O_NONBLOCK;
             nix::fcntl::open(ummunotify::DEVICE_PATH, flags, nix::sys::stat::Mode::empty())
         };
-        let (fd, failures) = failing_each(open, || ());
+        let (fd, failures) = failing_each(open, drop);
         assert!(failures >= 4, "the table, the page, the watcher and the file: {failures}");
-        let dev = Dev { file: fd.into(), ..Dev::open() };
+        drop(fd);
 
-        let regions = |count| assert_eq!(dev.info("regions"), count);
-        let ((), failures) = failing_each(|| dev.register(memory.page(0), 0), || regions(0));
-        assert!(failures >= 2, "the notifier and the region: {failures}");
+        // A new file for each turn, so that each reaches the same allocations.
+        for (cookie, allocations) in [(0, 3), (1, 2)] {
+            let prepare = || {
+                let dev = Dev::open();
+                (0..cookie).for_each(|earlier| dev.register(memory.page(0), earlier).unwrap());
+                discard(memory.page(0));
+                dev
+            };
+            let dev = RefCell::new(prepare());
+            let check = |registered: bool| {
+                let mut dev = dev.borrow_mut();
+                assert_eq!(dev.info("regions"), cookie + u64::from(registered));
+                assert_eq!(dev.cookies(), Vec::from_iter(0..cookie));
+                if !registered {
+                    dev.register(memory.page(1), cookie).unwrap();
+                }
+                discard(memory.page(1));
+                assert_eq!(dev.cookies(), [cookie]);
+                *dev = prepare();
+            };
+            let ((), failures) =
+                failing_each(|| dev.borrow().register(memory.page(1), cookie), check);
+            assert!(failures >= allocations, "two nodes, and at first the notifier: {failures}");
+        }
+
+        let dev = Dev::open();
+        (0..2).for_each(|page| dev.register(memory.page(page), page as u64).unwrap());
         discard(memory.page(0));
-        let ((), failures) = failing_each(|| dev.register(memory.page(1), 1), || regions(1));
-        assert_eq!(failures, 2, "the two nodes of a region");
-
         // Nothing on the way from a hit to the reader allocates, and neither does UNREGISTER.
         let mut events = [Event::default(); 3];
         let buffer = events.as_mut_ptr().addr();
-        assert_eq!(failing_each(|| advise(memory.page(1), libc::MADV_DONTNEED), || ()).1, 0);
-        assert_eq!(failing_each(|| dev.read_at(buffer, 96), || ()), (96, 0));
-        assert_eq!(failing_each(|| dev.unregister(0), || ()).1, 0);
+        assert_eq!(failing_each(|| advise(memory.page(1), libc::MADV_DONTNEED), drop).1, 0);
+        assert_eq!(failing_each(|| dev.read_at(buffer, 96), drop), (96, 0));
+        assert_eq!(failing_each(|| dev.unregister(0), drop).1, 0);
         assert_eq!([load(buffer + 24), load(buffer + 56), load(buffer + 88)], [0, 1, 2]);
     });
 }

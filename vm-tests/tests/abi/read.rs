@@ -1,5 +1,5 @@
 use nix::errno::Errno::{EAGAIN, EFAULT, EINVAL};
-use vm_tests::{device::*, memory::*, PAGE};
+use vm_tests::{device::*, memory::*, userfault::*, PAGE};
 
 /// A device with each of `count` pages registered under its number.
 fn watched(dev: Dev, count: usize) -> (Mapping, Dev) {
@@ -95,7 +95,7 @@ fn a_failed_copy_merges_with_a_newer_hit_and_keeps_its_place() {
     discard(memory.range());
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| dev.read_at(buffer.start, 32));
-        faults.wait_for_fault();
+        faults.wait_for_message();
         // Neither of these waits for the stalled reader.
         assert!(dev.is_readable() && dev.info("pending") == 1);
         replace(memory.page(0));

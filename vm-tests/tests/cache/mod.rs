@@ -4,6 +4,7 @@ mod allocator;
 mod fallback;
 mod fork;
 mod pins;
+mod stock_kernel;
 mod verbs;
 
 use std::ops::Range;

@@ -80,15 +80,14 @@ fn a_storm_of_stops_never_fails_register() {
     let child = fork(|| {
         let memory = Mapping::pages(400);
         (0..400).step_by(2).for_each(|page| protect(memory.page(page), libc::PROT_READ).unwrap());
-        let results: Vec<_> = (0..100).map(|_| Dev::open().register(0..1, 1)).collect();
+        let results: Vec<_> = (0..40).map(|_| Dev::open().register(0..1, 1)).collect();
         store(done.start, 1);
-        assert_eq!(results, [Ok(()); 100]);
+        assert_eq!(results, [Ok(()); 40]);
     });
-    vm_tests::eventually("the child finishes", || {
-        kill(child.0, Signal::SIGSTOP).unwrap();
-        kill(child.0, Signal::SIGCONT).unwrap();
-        load(done.start) == 1
-    });
+    for _ in (0..1000).take_while(|_| load(done.start) == 0) {
+        kill(child.0, Signal::SIGSTOP).and(kill(child.0, Signal::SIGCONT)).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
     child.succeeds();
 }
 

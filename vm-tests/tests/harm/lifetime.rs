@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use serial_test::serial;
 use std::{thread, time::Duration};
-use vm_tests::{device::*, eventually, memory::*, process::*, system, PAGE};
+use vm_tests::{device::*, eventually, memory::*, process::*, system, userfault::*, PAGE};
 
 /// Keeps threads inside every call and wait of the module. Sets the word at `ready` once it does.
 fn churn(ready: usize, more: impl Fn()) {
@@ -67,7 +67,7 @@ fn sigkill_ends_a_stalled_read() {
         let faults = Userfault::over(buffer.range());
         thread::scope(|scope| {
             scope.spawn(|| dev.read_at(buffer.start, 32));
-            faults.wait_for_fault();
+            faults.wait_for_message();
             store(ready.start, 1);
             let _ = dev.unregister(1);
         });

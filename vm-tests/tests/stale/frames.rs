@@ -10,6 +10,7 @@ use vm_tests::{
     pin::Pin,
     process::*,
     system::{self, Knob},
+    userfault::*,
     HUGE, PAGE,
 };
 

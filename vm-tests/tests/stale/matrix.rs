@@ -2,11 +2,9 @@
 
 use serial_test::serial;
 use std::os::unix::fs::FileExt;
-use vm_tests::{device::*, memory::*, pin::Pin, process::*, system, HUGE, PAGE};
+use vm_tests::{device::*, memory::*, pin::Pin, process::*, system, userfault::*, HUGE, PAGE};
 use Kind::*;
 
-const MADV_GUARD_INSTALL: i32 = 102;
-const MADV_GUARD_REMOVE: i32 = 103;
 const SHARED_FILES: [Kind; 3] = [HugetlbFile, Memfd, Tmpfs];
 
 /// Registers a page, pins it, and acts. Returns whether the pin went stale, and whether the device
@@ -145,8 +143,7 @@ fn d4_another_process_punches_a_hole() {
 #[serial]
 fn d4_another_process_truncates() {
     replaces(&[HugetlbFile, Memfd, Tmpfs, PrivateFile], |memory| {
-        let file = memory.file.as_ref().unwrap();
-        in_child(|| [0, HUGE as u64].into_iter().for_each(|len| file.set_len(len).unwrap()));
+        in_child(|| memory.truncate_and_regrow())
     });
 }
 
@@ -192,10 +189,7 @@ fn reclaim_and_huge_page_splits() {
 
 #[test]
 fn guard_markers() {
-    replaces(&[Anonymous, Thp, Memfd, PrivateFile], |memory| {
-        advise(memory.page(5), MADV_GUARD_INSTALL).unwrap();
-        advise(memory.page(5), MADV_GUARD_REMOVE).unwrap();
-    });
+    replaces(&[Anonymous, Thp, Memfd, PrivateFile], |memory| guard_and_release(memory.page(5)));
 }
 
 #[test]

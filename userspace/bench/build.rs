@@ -1,0 +1,9 @@
+//! Compiles the glue for the peers, whose interfaces are partly inline C.
+
+fn main() {
+    println!("cargo:rerun-if-changed=src/peers.c");
+    cc::Build::new().file("src/peers.c").warnings_into_errors(true).compile("peers");
+    for library in ["ucs", "ucm", "fabric"] {
+        println!("cargo:rustc-link-lib={library}");
+    }
+}

@@ -1,0 +1,39 @@
+//! The benchmarks behind `docs/performance.md`. Each prints its tables in Markdown.
+
+mod cache_costs;
+mod coverage;
+mod module_costs;
+mod native;
+mod peers;
+mod workload;
+
+use std::process::ExitCode;
+use vm_tests::process::in_child;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    for argument in &arguments {
+        match argument.split_once('=').unwrap_or((argument, "/dev/null")) {
+            ("native", _) => in_child(native::run),
+            ("coverage", _) => in_child(coverage::run),
+            ("peers", _) => in_child(cache_costs::beside_peers),
+            ("sizes", data) => in_child(|| cache_costs::by_size(data.as_ref())),
+            ("growth", _) => in_child(cache_costs::by_count),
+            ("register", _) => in_child(module_costs::register),
+            ("unmap", _) => in_child(module_costs::unmap_and_remap),
+            ("identical", _) => in_child(module_costs::identical_watches),
+            _ => return usage(),
+        }
+    }
+    if arguments.is_empty() {
+        return usage();
+    }
+    ExitCode::SUCCESS
+}
+
+fn usage() -> ExitCode {
+    eprintln!("usage: ummunotify-bench NAME...");
+    eprintln!("  on the host:  native");
+    eprintln!("  in the guest: coverage peers sizes[=DATA] growth register unmap identical");
+    ExitCode::FAILURE
+}

@@ -1,0 +1,25 @@
+# shellcheck shell=bash
+# `make bench`. Runs inside the build root.
+
+bench() {
+    local names name in_guest=() data=$CHECKOUT/.bench-sizes
+    read -ra names <<<"${FILTER:-native coverage peers register unmap sizes growth identical}"
+    build_module
+    say "Building the benchmarks"
+    stage_cargo --release -p ummunotify-bench
+
+    for name in "${names[@]}"; do
+        case $name in
+        native) "$STAGE/bin/ummunotify-bench" native ;;
+        sizes) in_guest+=("sizes=$data") ;;
+        *) in_guest+=("$name") ;;
+        esac
+    done
+    ((${#in_guest[@]} == 0)) || ICOUNT=1 RDMA=1 boot "ummunotify-bench ${in_guest[*]}"
+
+    if [[ -f $data ]]; then
+        gnuplot -c userspace/bench/plot.gp "$data" >docs/performance.svg
+        rm "$data"
+        say "Drew docs/performance.svg"
+    fi
+}
