@@ -35,7 +35,10 @@ impl Buffers {
     /// It takes only every `lanes`th buffer, from number `lane`.
     pub fn keys(&self, count: usize, inside: bool, lane: usize, lanes: usize) -> Keys {
         let (mut rng, len) = (fastrand::Rng::with_seed(1), if inside { 64 } else { self.size });
-        let mut start = || self.get(rng.usize(..self.count / lanes) * lanes + lane).start + rng.usize(..=self.size - len);
+        let mut start = || {
+            self.get(rng.usize(..self.count / lanes) * lanes + lane).start
+                + rng.usize(..=self.size - len)
+        };
         Keys { starts: (0..count).map(|_| start()).collect(), len }
     }
 }

@@ -107,7 +107,8 @@ impl Ledger {
         retired: &mut Retired<B>,
     ) -> bool {
         let Some(allowance) = limits.bytes.checked_sub(len) else { return false };
-        while self.records.live_count() + self.pending.len() >= limits.entries || self.bytes > allowance
+        while self.records.live_count() + self.pending.len() >= limits.entries
+            || self.bytes > allowance
         {
             if self.evict(index, retired).is_none() {
                 return false;

@@ -48,7 +48,12 @@ impl Slots {
 
     /// Offers `accept` each id that may touch all these eighths of `granule`, until it takes one.
     #[inline(always)]
-    pub(super) fn probe<R>(&self, granule: usize, eighths: u64, mut accept: impl FnMut(Id) -> Option<R>) -> Option<R> {
+    pub(super) fn probe<R>(
+        &self,
+        granule: usize,
+        eighths: u64,
+        mut accept: impl FnMut(Id) -> Option<R>,
+    ) -> Option<R> {
         let hash = hash(granule);
         let mut index = self.home(hash);
         loop {

@@ -105,7 +105,12 @@ impl Table {
 
     /// Shows `visit` every range that may overlap `range`, some of them twice. That takes about
     /// a probe for each page at worst: if it would take more than `budget`, it returns false.
-    pub(super) fn visit_near(&self, range: &Range<usize>, budget: usize, mut visit: impl FnMut(Id)) -> bool {
+    pub(super) fn visit_near(
+        &self,
+        range: &Range<usize>,
+        budget: usize,
+        mut visit: impl FnMut(Id),
+    ) -> bool {
         let granules = |level: u32| range.start >> 1 >> level..((range.end - 1) >> 1 >> level) + 1;
         if each_level(self.levels()).map(|level| granules(level).len()).sum::<usize>() > budget {
             return false;
