@@ -49,7 +49,13 @@ pub(crate) struct InFlight<S> {
 
 impl<S: DerefMut<Target = [Slot]>> InFlight<S> {
     pub(crate) fn new(slots: S) -> Self {
-        Self { slots, used: 0, overflowed: 0, merged: Slot::default(), newest: Ticket::default() }
+        Self {
+            slots,
+            used: 0,
+            overflowed: 0,
+            merged: Slot::default(),
+            newest: Ticket::default(),
+        }
     }
 
     /// Records a start. `key` is unique among the invalidations under way.

@@ -12,7 +12,10 @@ pub(crate) struct Span {
 impl Span {
     /// The span of `start..end`, unless that is empty.
     pub(crate) fn new(start: usize, end: usize) -> Option<Self> {
-        (start < end).then(|| Self { first: start, last: end - 1 })
+        (start < end).then(|| Self {
+            first: start,
+            last: end - 1,
+        })
     }
 
     /// The first address after the span.
@@ -26,11 +29,17 @@ impl Span {
 
     /// The part that lies inside `other`, which must overlap it.
     pub(crate) fn clip(self, other: Self) -> Self {
-        Self { first: self.first.max(other.first), last: self.last.min(other.last) }
+        Self {
+            first: self.first.max(other.first),
+            last: self.last.min(other.last),
+        }
     }
 
     /// The smallest span that covers both.
     pub(crate) fn hull(self, other: Self) -> Self {
-        Self { first: self.first.min(other.first), last: self.last.max(other.last) }
+        Self {
+            first: self.first.min(other.first),
+            last: self.last.max(other.last),
+        }
     }
 }

@@ -2,8 +2,10 @@
 
 //! The module's in-flight table, against a list that never fills up.
 
+#[rustfmt::skip]
 #[path = "../../kmod/in_flight.rs"]
 mod in_flight;
+#[rustfmt::skip]
 #[path = "../../kmod/span.rs"]
 mod span;
 

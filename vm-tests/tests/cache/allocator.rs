@@ -40,14 +40,17 @@ static ALLOCATOR: Purging = Purging;
 #[test]
 fn c9_every_allocation_hits_a_watch() {
     in_child(|| {
-        let (memory, rig) = (Mapping::pages(40), Rig::with(64, |b| b.max_entries(4).reaper(true)));
-        for page in 1..40 {
+        let (memory, rig) = (Mapping::pages(80), Rig::with(64, |b| b.max_entries(4).reaper(true)));
+        for page in (2..80).step_by(2) {
             VICTIM.store(0, Ordering::Relaxed);
             rig.get(memory.page(0));
             VICTIM.store(memory.start, Ordering::Relaxed);
             rig.get(memory.page(page));
+            // A plain miss allocates nothing, but a merge does.
+            rig.get(memory.span(page..page + 2));
             try_get(&rig.cache, memory.page(0), Access::READ).unwrap();
         }
+        VICTIM.store(0, Ordering::Relaxed);
         let stats = rig.cache.stats();
         assert!(stats.evictions > 0 && stats.invalidations.replaced > 0, "{stats}");
     });
