@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define PAGE 4096
 
@@ -25,4 +27,13 @@ static inline char *map_at(void *address, size_t length)
 
 	CHECK(memory != MAP_FAILED);
 	return (char *)memory;
+}
+
+/* Puts new pages at `address`, with raw system calls, which no patched libc sees. */
+static inline void replace_raw(void *address, size_t length)
+{
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+
+	CHECK(syscall(SYS_mmap, address, length, PROT_READ | PROT_WRITE, flags, -1, 0) ==
+	      (long)address);
 }

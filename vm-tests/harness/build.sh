@@ -32,6 +32,8 @@ stage_cargo() {
 build_userspace() {
     say "Building the libraries and programs"
     stage_cargo --workspace --all-features --examples
+    make -s -C userspace install PROFILE=dev PREFIX="$STAGE"
+    make -s -C vm-tests/c STAGE="$STAGE" examples
 }
 
 build_vm_tests() {

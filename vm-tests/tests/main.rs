@@ -13,12 +13,14 @@ mod abi {
     mod wake;
 }
 mod cache;
+mod cli;
 mod debug_kernel;
 mod harm {
     mod blocking;
     mod lifetime;
     pub mod random;
 }
+mod integration;
 mod monitor;
 mod races;
 mod soak;

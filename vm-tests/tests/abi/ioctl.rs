@@ -79,7 +79,7 @@ fn unregister_drops_the_event_and_frees_the_cookie() {
     dev.unregister(1).unwrap();
     dev.register(memory.page(1), 1).unwrap();
     discard(memory.page(0));
-    assert_eq!(dev.cookies(), []);
+    assert!(dev.cookies().is_empty());
     discard(memory.page(1));
     assert_eq!(dev.cookies(), [1]);
 }

@@ -1,0 +1,68 @@
+# The C libraries and the command. The top Makefile passes its targets on to this one.
+
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+PROFILE ?= release
+CARGO ?= cargo
+OBJCOPY ?= objcopy
+CARGO_TARGET_DIR ?= ../target
+
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
+OUT := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
+SOURCES := ../Cargo.toml ../Cargo.lock Makefile \
+	$(shell find ../uapi ummunotify capi fabric cli -name '*.rs' -o -name Cargo.toml)
+
+bin := $(DESTDIR)$(PREFIX)/bin
+inc := $(DESTDIR)$(PREFIX)/include
+man := $(DESTDIR)$(PREFIX)/share/man/man1
+lib := $(DESTDIR)$(LIBDIR)
+
+.PHONY: libs install uninstall header check-header
+.DELETE_ON_ERROR:
+
+libs: $(OUT)/c/libummunotify.a
+
+# It is built last, so it stands for all of them, and `sudo make install` needs no cargo.
+# The archive becomes one object, in which only our symbols stay global: another Rust library's
+# copy of the standard library then cannot clash with ours.
+$(OUT)/c/libummunotify.a: $(SOURCES)
+	$(CARGO) build --locked --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR) \
+		-p ummunotify-capi -p ummunotify-fabric -p ummunotify-cli
+	mkdir -p $(@D)
+	cp $(OUT)/ummunotify $(OUT)/libummunotify_capi.so $(OUT)/libummunotify_fabric.so $(@D)
+	$(LD) -r --force-group-allocation --whole-archive $(OUT)/libummunotify_capi.a -o $(@:.a=.o)
+	$(OBJCOPY) --strip-debug -R .llvmbc -R .llvmcmd -w -G 'ummunotify_*' $(@:.a=.o)
+	rm -f $@
+	$(AR) rcs $@ $(@:.a=.o)
+
+# $(call install_library,NAME,CRATE,DESCRIPTION)
+define install_library
+install -Dm755 $(OUT)/c/libummunotify_$2.so '$(lib)/lib$1.so.$(VERSION)'
+ln -sf lib$1.so.$(VERSION) '$(lib)/lib$1.so.0'
+ln -sf lib$1.so.0 '$(lib)/lib$1.so'
+install -Dm644 $2/include/$1.h '$(inc)/$1.h'
+sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' \
+	-e 's|@NAME@|$1|; s|@DESCRIPTION@|$3|' library.pc.in | \
+	install -Dm644 /dev/stdin '$(lib)/pkgconfig/$1.pc'
+endef
+
+install: libs
+	$(call install_library,ummunotify,capi,A memory registration cache that is never stale)
+	$(call install_library,ummunotify-fabric,fabric,The ummunotify monitor for libfabric)
+	install -Dm644 $(OUT)/c/libummunotify.a '$(lib)/libummunotify.a'
+	install -Dm644 ../uapi/include/linux/ummunotify.h '$(inc)/linux/ummunotify.h'
+	install -Dm755 $(OUT)/c/ummunotify '$(bin)/ummunotify'
+	install -Dm644 cli/ummunotify.1 '$(man)/ummunotify.1'
+
+uninstall:
+	rm -f $(foreach name,ummunotify ummunotify-fabric,'$(inc)/$(name).h' \
+		'$(lib)/pkgconfig/$(name).pc' $(foreach end,so so.0 so.$(VERSION),'$(lib)/lib$(name).$(end)'))
+	rm -f '$(lib)/libummunotify.a' '$(inc)/linux/ummunotify.h' '$(bin)/ummunotify' \
+		'$(man)/ummunotify.1'
+
+# The headers are committed, so that building needs no cbindgen. `make lint` checks them.
+check-header: VERIFY := --verify
+header check-header:
+	cbindgen -q $(VERIFY) -c capi/cbindgen.toml -o capi/include/ummunotify.h capi/src/lib.rs
+	cbindgen -q $(VERIFY) -c fabric/cbindgen.toml -o fabric/include/ummunotify-fabric.h \
+		fabric/src/lib.rs

@@ -1,0 +1,107 @@
+//! A backend made of two C callbacks.
+
+use crate::boundary::{required, Context, Result};
+use std::{
+    ffi::{c_int, c_void},
+    io,
+    ops::Range,
+};
+use ummunotify::{Access, Backend};
+
+/// The local device reads the memory, as for a send. No access bit implies another.
+pub const UMMUNOTIFY_ACCESS_READ: u32 = 1;
+/// The local device writes the memory, as for a receive.
+pub const UMMUNOTIFY_ACCESS_WRITE: u32 = 2;
+/// A peer reads the memory.
+pub const UMMUNOTIFY_ACCESS_REMOTE_READ: u32 = 4;
+/// A peer writes the memory.
+pub const UMMUNOTIFY_ACCESS_REMOTE_WRITE: u32 = 8;
+/// A peer performs atomic operations on the memory.
+pub const UMMUNOTIFY_ACCESS_REMOTE_ATOMIC: u32 = 16;
+
+// The literals are for cbindgen.
+const _: () = assert!(
+    UMMUNOTIFY_ACCESS_READ == Access::READ.bits() as u32
+        && UMMUNOTIFY_ACCESS_WRITE == Access::WRITE.bits() as u32
+        && UMMUNOTIFY_ACCESS_REMOTE_READ == Access::REMOTE_READ.bits() as u32
+        && UMMUNOTIFY_ACCESS_REMOTE_WRITE == Access::REMOTE_WRITE.bits() as u32
+        && UMMUNOTIFY_ACCESS_REMOTE_ATOMIC == Access::REMOTE_ATOMIC.bits() as u32
+);
+
+/// Pins memory for a device.
+///
+/// The callbacks run under no lock of the cache, on any thread that uses it or puts a handle,
+/// and perhaps at the same time.
+#[repr(C)]
+pub struct CBackend {
+    /// Registers a page-aligned range, which may be wider than what was asked for, and stores
+    /// whatever stands for it in `region`. Returns 0 or an errno value, of either sign. ENOMEM
+    /// makes the cache evict idle entries and try again.
+    pub register_region: Option<
+        extern "C" fn(
+            context: *mut c_void,
+            address: *mut c_void,
+            length: usize,
+            access: u32,
+            region: &mut *mut c_void,
+        ) -> c_int,
+    >,
+    /// Called exactly once for each region.
+    pub deregister_region: Option<extern "C" fn(context: *mut c_void, region: *mut c_void)>,
+    /// It must stay valid until the cache is destroyed and its last handle is put.
+    pub context: *mut c_void,
+    /// Set it if `register_region` always fails on memory that is not mapped, as pinning does.
+    /// That spares each miss a system call.
+    pub rejects_unmapped: bool,
+}
+
+type Register = extern "C" fn(*mut c_void, *mut c_void, usize, u32, &mut *mut c_void) -> c_int;
+type Deregister = extern "C" fn(*mut c_void, *mut c_void);
+
+/// A [`CBackend`] that has been checked.
+pub(crate) struct Callbacks {
+    register: Register,
+    deregister: Deregister,
+    context: Context,
+    rejects_unmapped: bool,
+}
+
+impl Callbacks {
+    pub(crate) fn new(backend: &CBackend) -> Result<Self> {
+        Ok(Self {
+            register: required(backend.register_region, "register_region")?,
+            deregister: required(backend.deregister_region, "deregister_region")?,
+            context: Context::new(backend.context),
+            rejects_unmapped: backend.rejects_unmapped,
+        })
+    }
+}
+
+pub(crate) struct Region {
+    pub(crate) value: Context,
+    deregister: Deregister,
+    context: Context,
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        (self.deregister)(self.context.get(), self.value.get());
+    }
+}
+
+impl Backend for Callbacks {
+    type Region = Region;
+
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
+        let Self { register, deregister, context, .. } = *self;
+        let (address, mut value) = (range.start as *mut c_void, std::ptr::null_mut());
+        match register(context.get(), address, range.len(), access.bits().into(), &mut value) {
+            0 => Ok(Region { value: Context::new(value), deregister, context }),
+            errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+        }
+    }
+
+    fn rejects_unmapped(&self) -> bool {
+        self.rejects_unmapped
+    }
+}

@@ -1,0 +1,200 @@
+//! `ummunotify doctor`
+
+use crate::kernel;
+use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
+use serde::Serialize;
+use std::{fmt, fs, os::unix::fs::MetadataExt};
+use ummunotify::{Error, Monitor, DEVICE_PATH};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    Warn,
+    Fail,
+    /// An earlier failure is in the way.
+    Skip,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    status: Verdict,
+    detail: String,
+    cure: Option<String>,
+}
+
+fn ok(detail: impl ToString) -> Finding {
+    Finding { status: Verdict::Ok, detail: detail.to_string(), cure: None }
+}
+
+fn warn(detail: impl ToString, cure: impl ToString) -> Finding {
+    Finding { status: Verdict::Warn, cure: Some(cure.to_string()), ..ok(detail) }
+}
+
+fn fail(detail: impl ToString, cure: impl ToString) -> Finding {
+    Finding { status: Verdict::Fail, ..warn(detail, cure) }
+}
+
+fn skip(detail: &str) -> Finding {
+    Finding { status: Verdict::Skip, ..ok(detail) }
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub healthy: bool,
+    checks: Vec<Check>,
+}
+
+pub fn examine() -> Report {
+    let (release, monitor) = (kernel::release(), Monitor::open());
+    // A container can have the device, and no view of /sys.
+    let loaded = monitor.is_ok() || kernel::module_is_loaded();
+    let kernel = check_kernel(&release, loaded);
+    let module = check_module(&release, loaded, kernel.status);
+    let findings = [
+        ("kernel", kernel),
+        ("module", module),
+        ("device", check_device(&monitor, loaded)),
+        ("memlock", check_memlock()),
+        (
+            "round-trip",
+            monitor.as_ref().map_or_else(|_| skip("needs the device"), check_round_trip),
+        ),
+    ];
+    let checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
+    Report { healthy: checks.iter().all(|check| check.finding.status != Verdict::Fail), checks }
+}
+
+fn check_kernel(release: &str, loaded: bool) -> Finding {
+    const BETTER: &str = "boot a kernel with Rust support, such as Debian 13's from backports";
+    if loaded {
+        return ok(format!("Linux {release}"));
+    }
+    let (major, minor) = kernel::OLDEST;
+    match kernel::missing_options(release) {
+        None => warn(
+            format!("cannot tell whether Linux {release} could load the module"),
+            "look for CONFIG_RUST=y and CONFIG_MMU_NOTIFIER=y in its configuration",
+        ),
+        Some(missing) if !missing.is_empty() => {
+            let missing = missing.join(" and ");
+            fail(format!("Linux {release} cannot load the module: it lacks {missing}"), BETTER)
+        }
+        Some(_) if kernel::series(release).is_some_and(|series| series < kernel::OLDEST) => warn(
+            format!("Linux {release} has Rust support, but the module may not build for it"),
+            format!("use Linux {major}.{minor} or later"),
+        ),
+        Some(_) => ok(format!("Linux {release} could load the module")),
+    }
+}
+
+fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
+    if loaded {
+        let limit = fs::read_to_string("/sys/module/ummunotify/parameters/max_regions");
+        return ok(limit.map_or("loaded".into(), |n| format!("loaded, max_regions={}", n.trim())));
+    }
+    let (detail, cure) = if kernel == Verdict::Fail {
+        ("not loaded", "change the kernel first")
+    } else if kernel::module_is_installed(release) {
+        ("installed, but not loaded", "run `modprobe ummunotify` as root")
+    } else {
+        (
+            "not loaded, and not installed for this kernel",
+            "install ummunotify-dkms or this kernel's ummunotify-modules package, \
+             then run `modprobe ummunotify` as root",
+        )
+    };
+    if kernel::demands_signatures() {
+        return fail(
+            detail,
+            format!("{cure}; this kernel loads only modules signed by a key it trusts"),
+        );
+    }
+    fail(detail, cure)
+}
+
+fn check_device(monitor: &Result<Monitor, Error>, loaded: bool) -> Finding {
+    let node = fs::metadata(DEVICE_PATH).map_or(DEVICE_PATH.into(), |node| {
+        format!("{DEVICE_PATH} (mode {:04o}, group {})", node.mode() & 0o7777, node.gid())
+    });
+    match monitor {
+        Ok(_) => ok(format!("{node} opens")),
+        Err(Error::NotLoaded) if !loaded => skip("needs the module"),
+        Err(Error::NotLoaded) => fail(
+            format!("the module is loaded, but {DEVICE_PATH} is missing, or is not its node"),
+            "pass the device into the container, or mount devtmpfs on /dev",
+        ),
+        Err(Error::PermissionDenied) => fail(
+            format!("this user may not open {node}"),
+            "join the group that owns it, or have the job's or container's device list allow it",
+        ),
+        Err(error @ Error::OldDriver) => fail(error, "run `rmmod ummunotify`, and load ours"),
+        Err(error) => fail(error, "check this process's limits on memory and open files"),
+    }
+}
+
+fn check_memlock() -> Finding {
+    const CURE: &str = "raise it: `ulimit -l unlimited`, memlock in limits.conf, \
+                        or LimitMEMLOCK=infinity in the unit that starts jobs";
+    const COMFORTABLE: u64 = 64 << 20;
+    match getrlimit(Resource::RLIMIT_MEMLOCK).map(|(soft, _)| soft) {
+        Ok(RLIM_INFINITY) => ok("unlimited"),
+        Ok(0) => fail("0, so nothing can be pinned or cached", CURE),
+        Ok(bytes @ ..COMFORTABLE) => {
+            warn(format!("only {} KiB, so caches will stay small", bytes >> 10), CURE)
+        }
+        Ok(bytes) => ok(format!("{} MiB", bytes >> 20)),
+        Err(errno) => warn(format!("cannot read the limit: {errno}"), "check it with `ulimit -l`"),
+    }
+}
+
+/// Returns whether the unmap of a registered page was reported.
+fn round_trip(monitor: &Monitor) -> std::io::Result<bool> {
+    const COOKIE: u64 = 1;
+    let mut page = memmap2::MmapMut::map_anon(4096)?;
+    page[0] = 1;
+    let start = page.as_ptr().addr();
+    monitor.register(start..start + page.len(), COOKIE)?;
+    drop(page);
+
+    let (counted, mut read) = (monitor.changed(), false);
+    monitor.process(|event| read |= event.cookie == COOKIE && event.unmapped)?;
+    monitor.deregister(COOKIE)?;
+    Ok(counted && read)
+}
+
+fn check_round_trip(monitor: &Monitor) -> Finding {
+    match round_trip(monitor) {
+        Ok(true) => ok("a page was registered and unmapped, and its event was read"),
+        Ok(false) => fail(
+            "the module missed an unmap",
+            "unload it, so that no cache trusts it, and report the kernel's version",
+        ),
+        Err(error) => fail(error, "check the module's max_regions, and this job's memory limit"),
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Check { name, finding } in &self.checks {
+            let status = match finding.status {
+                Verdict::Ok => "ok",
+                Verdict::Warn => "WARN",
+                Verdict::Fail => "FAIL",
+                Verdict::Skip => "skip",
+            };
+            writeln!(f, "{status:5} {name:11} {}", finding.detail)?;
+            if let Some(cure) = &finding.cure {
+                writeln!(f, "{:17} cure: {cure}", "")?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,24 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+
+#ifndef UMMUNOTIFY_FABRIC_H
+#define UMMUNOTIFY_FABRIC_H
+
+/* Generated from userspace/fabric/src by `make header`. Do not edit. */
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * Makes libfabric's registration caches use the kernel monitor. Call it before opening a domain.
+ *
+ * Returns 0, or a negative errno value after printing the reason and leaving libfabric as it
+ * was. Later calls repeat the result in silence.
+ */
+int ummunotify_fabric_install(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* UMMUNOTIFY_FABRIC_H */

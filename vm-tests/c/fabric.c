@@ -1,0 +1,180 @@
+/*
+ * An ordinary libfabric program. It reads its own buffers back through their registrations, by
+ * RDMA, and prints whether it got the bytes that the CPU sees. Each argument names a scene.
+ */
+#include "check.h"
+#include <fcntl.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
+#include <stdbool.h>
+#include <string.h>
+#ifdef LINKED
+#include <ummunotify-fabric.h>
+#endif
+
+struct domain {
+	struct fid_domain *domain;
+	struct fid_ep *endpoint;
+	struct fid_cq *queue;
+	fi_addr_t self;
+	char *inbox;
+	struct fid_mr *inbox_mr;
+};
+
+static struct fid_mr *reg(struct domain *d, void *address, size_t length)
+{
+	struct fid_mr *mr;
+
+	CHECK(!fi_mr_reg(d->domain, address, length, FI_READ | FI_REMOTE_READ, 0, 0, 0, &mr, NULL));
+	return mr;
+}
+
+static struct domain open_domain(void)
+{
+	struct fi_cq_attr queue_attr = { .format = FI_CQ_FORMAT_CONTEXT };
+	struct fi_av_attr av_attr = { .type = FI_AV_TABLE };
+	struct fi_info *hints = fi_allocinfo(), *info;
+	char name[64];
+	size_t name_length = sizeof(name);
+	struct fid_fabric *fabric;
+	struct fid_av *av;
+	struct domain d;
+
+	hints->fabric_attr->prov_name = strdup("verbs;ofi_rxm");
+	hints->ep_attr->type = FI_EP_RDM;
+	hints->caps = FI_RMA;
+	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+	CHECK(!fi_getinfo(FI_VERSION(1, 18), "192.0.2.1", NULL, FI_SOURCE, hints, &info));
+	CHECK(!fi_fabric(info->fabric_attr, &fabric, NULL));
+	CHECK(!fi_domain(fabric, info, &d.domain, NULL));
+	CHECK(!fi_av_open(d.domain, &av_attr, &av, NULL));
+	CHECK(!fi_cq_open(d.domain, &queue_attr, &d.queue, NULL));
+	CHECK(!fi_endpoint(d.domain, info, &d.endpoint, NULL));
+	CHECK(!fi_ep_bind(d.endpoint, &av->fid, 0));
+	CHECK(!fi_ep_bind(d.endpoint, &d.queue->fid, FI_TRANSMIT | FI_RECV));
+	CHECK(!fi_enable(d.endpoint) && !fi_getname(&d.endpoint->fid, name, &name_length));
+	CHECK(fi_av_insert(av, name, 1, &d.self, 0, NULL) == 1);
+	d.inbox = map_at(NULL, PAGE);
+	d.inbox_mr = reg(&d, d.inbox, PAGE);
+	return d;
+}
+
+/* Stores a new byte, and returns whether a lookup's registration shows it. */
+static bool is_fresh(struct domain *d, char *buffer)
+{
+	static char byte;
+	struct fi_cq_entry done;
+	struct fid_mr *mr;
+	ssize_t status;
+
+	buffer[0] = ++byte;
+	mr = reg(d, buffer, PAGE);
+	while ((status = fi_read(d->endpoint, d->inbox, 1, fi_mr_desc(d->inbox_mr), d->self,
+				 (uintptr_t)buffer, fi_mr_key(mr), NULL)) == -FI_EAGAIN)
+		fi_cq_read(d->queue, NULL, 0);
+	CHECK(status == 0);
+	while ((status = fi_cq_read(d->queue, &done, 1)) == -FI_EAGAIN)
+		;
+	CHECK(status == 1 && !fi_close(&mr->fid));
+	return d->inbox[0] == byte;
+}
+
+static uint64_t key_of(struct domain *d, char *buffer, size_t length)
+{
+	struct fid_mr *mr = reg(d, buffer, length);
+	uint64_t key = fi_mr_key(mr);
+
+	CHECK(!fi_close(&mr->fid));
+	return key;
+}
+
+/* Soft-RoCE gives each registration a new key. */
+static bool is_cached(struct domain *d, char *buffer)
+{
+	uint64_t key = key_of(d, buffer, PAGE);
+
+	return key_of(d, buffer, PAGE) == key;
+}
+
+static long pinned_kib(void)
+{
+	char text[4096] = "";
+	int fd = open("/proc/self/status", O_RDONLY);
+
+	CHECK(read(fd, text, sizeof(text) - 1) > 0 && !close(fd));
+	return atol(strstr(text, "VmPin:") + 6);
+}
+
+static void changes(struct domain *d)
+{
+	int file = memfd_create("buffer", 0);
+	char *private = map_at(NULL, PAGE);
+	char *shared = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+
+	CHECK(!ftruncate(file, PAGE) && is_fresh(d, private) && is_fresh(d, shared));
+	CHECK(is_cached(d, private) && is_cached(d, shared));
+	CHECK(!syscall(SYS_munmap, private, PAGE));
+	replace_raw(private, PAGE);
+	printf("raw munmap: %s\n", is_fresh(d, private) ? "fresh" : "stale");
+	CHECK(!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, PAGE));
+	printf("hole punch: %s\n", is_fresh(d, shared) ? "fresh" : "stale");
+}
+
+static void two_domains(struct domain *first)
+{
+	struct domain both[2] = { *first, open_domain() };
+	char *buffer = map_at(NULL, PAGE);
+
+	for (int round = 0; round < 20; round++) {
+		CHECK(is_fresh(&both[round % 2], buffer) && is_fresh(&both[1 - round % 2], buffer));
+		CHECK(is_cached(&both[0], buffer) && is_cached(&both[1], buffer));
+		replace_raw(buffer, PAGE);
+	}
+	puts("two domains: fresh and cached");
+}
+
+static void pins(struct domain *d)
+{
+	const size_t length = 8 << 20;
+	char *other = map_at(NULL, PAGE), *buffer = map_at(NULL, length);
+	long baseline;
+
+	key_of(d, other, PAGE);
+	baseline = pinned_kib();
+	key_of(d, buffer, length);
+	CHECK(pinned_kib() >= baseline + (long)length / 1024);
+	CHECK(!syscall(SYS_munmap, buffer, length));
+	/* Whatever the monitor, libfabric deregisters at the domain's next lookup, of any range. */
+	while (pinned_kib() > baseline) {
+		usleep(1000);
+		key_of(d, other, PAGE);
+	}
+	puts("pins: back to the baseline");
+}
+
+int main(int argc, char **argv)
+{
+	struct domain d;
+
+	alarm(600);
+#ifdef LINKED
+	if (strcmp(argv[1], "late"))
+		CHECK(!ummunotify_fabric_install() && !ummunotify_fabric_install());
+#endif
+	d = open_domain();
+	for (int i = 1; i < argc; i++) {
+		if (!strcmp(argv[i], "changes"))
+			changes(&d);
+		else if (!strcmp(argv[i], "domains"))
+			two_domains(&d);
+		else if (!strcmp(argv[i], "pins"))
+			pins(&d);
+#ifdef LINKED
+		else if (!strcmp(argv[i], "late"))
+			CHECK(ummunotify_fabric_install() == -EBUSY);
+#endif
+		else
+			CHECK(!"a known scene");
+	}
+	return 0;
+}
