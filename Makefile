@@ -6,9 +6,11 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 override RUN := $(value RUN)
 export RUN
 
-HARNESS_TASKS := demo vm test lint test-host test-vm soak bench
+HARNESS_TASKS := demo vm test lint test-host test-vm soak bench deb test-install test-crates
+USERSPACE_TASKS := libs install uninstall
 
-.PHONY: modules modules_install clean help test-all $(HARNESS_TASKS)
+.PHONY: modules modules_install clean help header install-node test-all
+.PHONY: $(HARNESS_TASKS) $(USERSPACE_TASKS)
 
 modules:
 	@scripts/check-kernel $(KDIR) $(RUSTC) >&2
@@ -17,8 +19,17 @@ modules:
 modules_install clean:
 	$(MAKE) -C $(KDIR) M=$(CURDIR) $@
 
+$(USERSPACE_TASKS):
+	$(MAKE) -C userspace $@
+
+install-node:
+	@scripts/install-node $(RELEASE)
+
 $(HARNESS_TASKS):
 	@vm-tests/harness/enter vm-tests/harness/task $@
+
+header:
+	@vm-tests/harness/enter make -C userspace $@
 
 test-all:
 	$(MAKE) test KERNEL=stock
@@ -30,6 +41,10 @@ On this machine
   make [KDIR=dir]        Build ummunotify.ko for the kernel whose headers are in KDIR
   make modules_install   Install it
   make clean             Remove what `make` built
+  make libs              Build the C libraries and the ummunotify command
+  make install           Install them, with [PREFIX=dir] [LIBDIR=dir] [DESTDIR=dir]
+  make uninstall         Remove them
+  make install-node      On Debian 13: build the packages, install them, and load the module
 
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
@@ -38,6 +53,10 @@ In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make soak [MINUTES=n]  Repeat the random tester and the races
   make bench             Measure beside UCX, libfabric and userfaultfd, and draw the plot
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
+  make deb               Build the Debian packages into dist/
+  make test-install      Install, use and purge them in a clean root
+  make test-crates       Package the crates, and use them from an outside project
+  make header            Regenerate the C headers
 
 Settings for those
   KERNEL=stock|debug     SERIES=7.3|7.2     RDMA=1 (Soft-RoCE)

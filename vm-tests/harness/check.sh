@@ -16,8 +16,11 @@ lint() {
     cargo clippy --locked -- -D warnings
     with_loom clippy -- -D warnings
     RUSTDOCFLAGS=-Dwarnings cargo doc --locked --no-deps --all-features --lib
+    make -s -C userspace check-header || die "a C header is out of date: run 'make header'"
+    diff <(readme_example) <(tail -n +3 userspace/ummunotify/examples/readme.rs) ||
+        die "the README's example differs from examples/readme.rs"
     kbuild "$WORK/clippy-$KERNEL_NAME" CLIPPY=1 KRUSTFLAGS=-Dwarnings
-    grep -rlE --exclude-dir={.git,target} '^#!.*\b(ba)?sh$|^# shellcheck shell=' . |
+    grep -rlE --exclude-dir={.git,target,dist} '^#!.*\b(ba)?sh$|^# shellcheck shell=' . |
         xargs shellcheck --external-sources --source-path=SCRIPTDIR
 }
 
