@@ -33,6 +33,7 @@ create_node() {
     # These end with the harness's mount namespace.
     mount -t proc proc "$NODE/proc"
     mount --rbind /dev "$NODE/dev"
+    on_node apt-get update -q
     node_install "$@"
 }
 

@@ -73,7 +73,7 @@ fn the_doctor_finds_a_denied_missing_or_full_device() {
 
     let _module = Module::with("max_regions=0");
     let checks = doctor(NOBODY, "", (1, ["ok", "ok", "ok", "ok", "fail"]));
-    assert!(says(&checks[4]["cure"], "max_regions"));
+    assert!(says(&checks[2]["detail"], "max_regions=0") && says(&checks[4]["cure"], "max_regions"));
 }
 
 #[test]

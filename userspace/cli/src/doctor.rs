@@ -3,7 +3,7 @@
 use crate::kernel;
 use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
 use serde::Serialize;
-use std::{fmt, fs, os::unix::fs::MetadataExt};
+use std::{fmt, fs, os::fd::AsRawFd, os::unix::fs::MetadataExt};
 use ummunotify::{Error, Monitor, DEVICE_PATH};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -97,8 +97,7 @@ fn check_kernel(release: &str, loaded: bool) -> Finding {
 
 fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
     if loaded {
-        let limit = fs::read_to_string("/sys/module/ummunotify/parameters/max_regions");
-        return ok(limit.map_or("loaded".into(), |n| format!("loaded, max_regions={}", n.trim())));
+        return ok("loaded");
     }
     let (detail, cure) = if kernel == Verdict::Fail {
         ("not loaded", "change the kernel first")
@@ -120,12 +119,21 @@ fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
     fail(detail, cure)
 }
 
+/// The parameters of a Rust module are not in sysfs.
+fn max_regions(monitor: &Monitor) -> Option<u64> {
+    let fdinfo = fs::read_to_string(format!("/proc/self/fdinfo/{}", monitor.as_raw_fd())).ok()?;
+    fdinfo.lines().find_map(|line| line.strip_prefix("ummunotify-max-regions:\t")?.parse().ok())
+}
+
 fn check_device(monitor: &Result<Monitor, Error>, loaded: bool) -> Finding {
     let node = fs::metadata(DEVICE_PATH).map_or(DEVICE_PATH.into(), |node| {
         format!("{DEVICE_PATH} (mode {:04o}, group {})", node.mode() & 0o7777, node.gid())
     });
     match monitor {
-        Ok(_) => ok(format!("{node} opens")),
+        Ok(monitor) => match max_regions(monitor) {
+            Some(limit) => ok(format!("{node} opens, with max_regions={limit}")),
+            None => ok(format!("{node} opens")),
+        },
         Err(Error::NotLoaded) if !loaded => skip("needs the module"),
         Err(Error::NotLoaded) => fail(
             format!("the module is loaded, but {DEVICE_PATH} is missing, or is not its node"),
