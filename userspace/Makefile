@@ -37,10 +37,10 @@ $(OUT)/c/libummunotify.a: $(SOURCES)
 
 # $(call install_library,NAME,CRATE,DESCRIPTION)
 define install_library
-install -Dm755 $(OUT)/c/libummunotify_$2.so '$(lib)/lib$1.so.$(VERSION)'
+install -CDm755 $(OUT)/c/libummunotify_$2.so '$(lib)/lib$1.so.$(VERSION)'
 ln -sf lib$1.so.$(VERSION) '$(lib)/lib$1.so.0'
 ln -sf lib$1.so.0 '$(lib)/lib$1.so'
-install -Dm644 $2/include/$1.h '$(inc)/$1.h'
+install -CDm644 $2/include/$1.h '$(inc)/$1.h'
 sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' \
 	-e 's|@NAME@|$1|; s|@DESCRIPTION@|$3|' library.pc.in | \
 	install -Dm644 /dev/stdin '$(lib)/pkgconfig/$1.pc'
@@ -49,10 +49,10 @@ endef
 install: libs
 	$(call install_library,ummunotify,capi,A memory registration cache that is never stale)
 	$(call install_library,ummunotify-fabric,fabric,The ummunotify monitor for libfabric)
-	install -Dm644 $(OUT)/c/libummunotify.a '$(lib)/libummunotify.a'
-	install -Dm644 ../uapi/include/linux/ummunotify.h '$(inc)/linux/ummunotify.h'
-	install -Dm755 $(OUT)/c/ummunotify '$(bin)/ummunotify'
-	install -Dm644 cli/ummunotify.1 '$(man)/ummunotify.1'
+	install -CDm644 $(OUT)/c/libummunotify.a '$(lib)/libummunotify.a'
+	install -CDm644 ../uapi/include/linux/ummunotify.h '$(inc)/linux/ummunotify.h'
+	install -CDm755 $(OUT)/c/ummunotify '$(bin)/ummunotify'
+	install -CDm644 cli/ummunotify.1 '$(man)/ummunotify.1'
 
 uninstall:
 	rm -f $(foreach name,ummunotify ummunotify-fabric,'$(inc)/$(name).h' \

@@ -13,7 +13,7 @@ PROGRAMS := $(addprefix $(BIN)/,client64 client32 release release-static capi ca
 all: $(PROGRAMS)
 examples: $(BIN)/ucx-example
 
-$(PROGRAMS): check.h $(LIBRARY)
+$(PROGRAMS): check.h $(LIBRARY) $(wildcard $(STAGE)/include/*.h $(STAGE)/include/linux/*.h)
 
 $(BIN)/client64 $(BIN)/client32: $(BIN)/client%: client.c
 	$(CC) $(CFLAGS) -m$* -o $@ client.c
