@@ -17,10 +17,7 @@ use crate::{
 };
 use kernel::{
     fs::file::flags,
-    mm::{
-        virt::{flags as vm_flags, VmaNew},
-        Mm, MmWithUser,
-    },
+    mm::{virt::VmaNew, Mm, MmWithUser},
     new_mutex,
     page::PAGE_SIZE,
     prelude::*,
@@ -154,9 +151,8 @@ impl Device for OpenFile {
 
     fn check_mmap(&self, vma: &VmaNew, page_offset: usize) -> Result {
         self.own_mm(current!())?;
-        // A shared mapping of a read-only file has MAYSHARE, but not SHARED.
-        let shared = vma.flags() & vm_flags::MAYSHARE != 0;
-        if !shared || page_offset != 0 || vma.end().wrapping_sub(vma.start()) != PAGE_SIZE {
+        let len = vma.end().wrapping_sub(vma.start());
+        if !sys::is_map_shared(vma) || page_offset != 0 || len != PAGE_SIZE {
             return Err(EINVAL);
         }
         Ok(())

@@ -13,7 +13,8 @@ use crate::uapi;
 use core::borrow::Borrow;
 use kernel::{
     alloc::{flags::GFP_KERNEL_ACCOUNT, Flags},
-    mm::MmWithUser,
+    bindings,
+    mm::{virt::VmaNew, MmWithUser},
     transmute::{AsBytes, FromBytes},
 };
 
@@ -28,6 +29,12 @@ unsafe impl AsBytes for uapi::Event {}
 /// The value of a module parameter, which Linux 7.2 returns by reference and 7.3 by value.
 pub(crate) fn parameter(value: impl Borrow<u32>) -> usize {
     *value.borrow() as usize
+}
+
+/// Whether it was asked for with `MAP_SHARED`: for a read-only file, that sets only `VM_MAYSHARE`.
+pub(crate) fn is_map_shared(vma: &VmaNew) -> bool {
+    // In Linux 7.2 the `kernel` crate's `MAYSHARE` has the value of `VM_MAYEXEC`.
+    vma.flags() & (1 << bindings::VMA_MAYSHARE_BIT) != 0
 }
 
 /// The first address beyond the user address space of `mm`.
