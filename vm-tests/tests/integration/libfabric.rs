@@ -1,44 +1,10 @@
-//! The C library, and unmodified libfabric, UCX and Open MPI. The programs are in `../c`.
+//! libfabric, and Open MPI over it. The debug kernel lacks the connection manager that they need.
 
-use serial_test::serial;
-use vm_tests::{process::sh, system::Module};
+use super::*;
 
 const PRELOAD: &str = "LD_PRELOAD=libummunotify-fabric.so";
 /// Small queues, since the guest fills them slowly.
 const SMALL: &str = "FI_OFI_RXM_MSG_RX_SIZE=8 FI_OFI_RXM_MSG_TX_SIZE=8 FI_OFI_RXM_BUFFER_SIZE=1024";
-const FRESH: &str = "raw munmap: fresh\nhole punch: fresh\n";
-const STALE: &str = "raw munmap: stale\nhole punch: stale\n";
-
-#[track_caller]
-fn prints(command: &str, wanted: &[&str]) -> String {
-    let output = sh(command);
-    assert!(wanted.iter().all(|text| output.contains(text)), "`{command}` printed:\n{output}");
-    output
-}
-
-#[test]
-fn the_c_library_works_from_c_and_cpp_and_under_the_sanitizers() {
-    for program in ["capi", "capi-c++", "capi-static", "capi-asan"] {
-        assert_eq!(sh(program), format!("ok {}\n", env!("CARGO_PKG_VERSION")), "{program}");
-    }
-}
-
-#[test]
-fn the_libraries_export_only_their_own_symbols() {
-    let foreign = |option: &str, library: &str| {
-        let symbols = sh(&format!("nm -j --defined-only {option} $STAGE/lib/{library}"));
-        assert!(symbols.contains("ummunotify_"));
-        symbols
-            .lines()
-            .filter(|name| !name.starts_with("ummunotify_"))
-            .collect::<Vec<_>>()
-            .join(" ")
-    };
-    assert_eq!(foreign("-D", "libummunotify.so"), "");
-    assert_eq!(foreign("-g", "libummunotify.a"), "");
-    assert_eq!(foreign("-D", "libummunotify-fabric.so"), "fi_fabric fi_open");
-    prints("readelf -d $STAGE/bin/capi", &["[libummunotify.so.0]"]);
-}
 
 #[test]
 fn libfabric_is_stale_without_us() {
@@ -74,9 +40,8 @@ fn the_preload_does_nothing_in_a_process_without_libfabric() {
 
 #[test]
 #[serial]
-fn without_the_device_the_libraries_say_why_and_go_on() {
+fn the_preload_says_why_once_and_stands_aside_without_the_device() {
     let _module = Module::unloaded();
-    prints("capi-asan absent", &["ok"]);
     let output = prints(&format!("{SMALL} {PRELOAD} fabric changes"), &[STALE]);
     assert_eq!(output.matches("modprobe ummunotify").count(), 1, "{output}");
 }
@@ -87,12 +52,6 @@ fn fi_pingpong_passes_under_the_preload() {
     let listening = "until ss -ltn | grep -q :47592; do kill -0 $! && sleep 0.2 || exit; done";
     let output = sh(&format!("{run} & {listening}; {run} 192.0.2.1 && wait $!"));
     assert_eq!(output.matches("libfabric monitor: watches=1 ").count(), 2, "{output}");
-}
-
-#[test]
-fn ucx_is_stale_without_us_and_fresh_with_us() {
-    assert_eq!(sh("ucx-example --without"), format!("6 sends, 2 registrations\n{STALE}"));
-    assert_eq!(sh("ucx-example"), format!("6 sends, 2 registrations\n{FRESH}"));
 }
 
 #[test]
