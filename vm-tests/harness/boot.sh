@@ -69,9 +69,9 @@ boot() {
     fi
     if [[ -n $verdict ]]; then
         # The console is quiet during the boot, which the guest's own log covers too.
-        cp "$run/tainted" "$WORK/console.log" 2>/dev/null || cp "$run/console" "$WORK/console.log"
+        cat "$run/console" "$run/tainted" >"$WORK/console.log" 2>/dev/null || true
         say "The guest's console:"
-        grep -E -m3 -B2 -A70 "$KERNEL_TROUBLE" "$WORK/console.log" >&2 ||
+        grep -aE -m3 -B2 -A70 "$KERNEL_TROUBLE" "$WORK/console.log" >&2 ||
             tail -n 100 "$WORK/console.log" >&2
     fi
     rm -rf "$run"
