@@ -38,31 +38,36 @@ pub fn register() {
 
 const REGIONS: usize = 100_000;
 
-/// Instructions to unmap the page with this number, map it again, touch it, and then call `after`.
+/// Instructions to unmap a page, map it again, touch it, and then call `after`: the mean over
+/// the pages with these numbers, since each lies at its own depth in the tree.
 fn churn<S>(
-    page: usize,
+    pages: &[usize],
     setup: impl FnOnce(&Mapping) -> S,
     after: impl Fn(&S, Range<usize>),
 ) -> f64 {
     let [cost] = apart(|| {
         let memory = Mapping::reserve(2 * REGIONS * PAGE, HUGE);
-        let page = memory.page(page);
-        replace(page.clone());
+        pages.iter().for_each(|&page| replace(memory.page(page)));
         let state = setup(&memory);
-        let cost = typical(200, || {
-            unmap(page.clone());
-            replace(page.clone());
-            store(page.start, 1);
-            after(&state, page.clone());
-        });
+        let cost_of = |page: Range<usize>| {
+            typical(20, || {
+                unmap(page.clone());
+                replace(page.clone());
+                store(page.start, 1);
+                after(&state, page.clone());
+            })
+        };
+        let total: f64 = pages.iter().map(|&page| cost_of(memory.page(page))).sum();
         std::mem::forget((state, memory));
-        [cost]
+        [total / pages.len() as f64]
     });
     cost
 }
 
 pub fn unmap_and_remap() {
-    let (watched, unwatched) = (REGIONS + 2, REGIONS + 3);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let watched: &[usize] = &[(); 32].map(|()| 2 * rng.usize(..REGIONS));
+    let unwatched: &[usize] = &Vec::from_iter(watched.iter().map(|page| page + 1));
     let ours = |memory: &Mapping| watch(memory, REGIONS);
     let read = |dev: &Dev, _| {
         let mut events = [Event::default(); 2];
@@ -71,7 +76,7 @@ pub fn unmap_and_remap() {
     // An unmap waits for the reader, and ends the watch, which must then be made again.
     let userfault = |memory: &Mapping| {
         let faults: &Userfault = Box::leak(Box::new(Userfault::for_unmaps()));
-        faults.watch_for_unmap(memory.page(watched));
+        watched.iter().for_each(|&page| faults.watch_for_unmap(memory.page(page)));
         std::thread::spawn(|| loop {
             faults.wait_for_message();
         });
@@ -81,8 +86,7 @@ pub fn unmap_and_remap() {
     table("Unmap, map and touch a page, among 100,000 regions", &["page", "instructions", "ratio"]);
     for (name, cost) in [
         ("no device", floor),
-        ("unwatched, beyond the regions", churn(2 * REGIONS - 1, ours, |_, _| ())),
-        ("unwatched, between two of them", churn(unwatched, ours, |_, _| ())),
+        ("unwatched, between two regions", churn(unwatched, ours, |_, _| ())),
         ("watched, event left pending", churn(watched, ours, |_, _| ())),
         ("watched, event read each time", churn(watched, ours, read)),
         (
