@@ -69,6 +69,10 @@ pub fn unmap_and_remap() {
     let watched: &[usize] = &[(); 32].map(|()| 2 * rng.usize(..REGIONS));
     let unwatched: &[usize] = &Vec::from_iter(watched.iter().map(|page| page + 1));
     let ours = |memory: &Mapping| watch(memory, REGIONS);
+    let elsewhere = |_: &Mapping| {
+        let other = Mapping::reserve(2 * REGIONS * PAGE, HUGE);
+        (ours(&other), other)
+    };
     let read = |dev: &Dev, _| {
         let mut events = [Event::default(); 2];
         assert_eq!(dev.read_at(events.as_mut_ptr().addr(), 64), Ok(64));
@@ -86,6 +90,7 @@ pub fn unmap_and_remap() {
     table("Unmap, map and touch a page, among 100,000 regions", &["page", "instructions", "ratio"]);
     for (name, cost) in [
         ("no device", floor),
+        ("unwatched, outside all regions", churn(unwatched, elsewhere, |_, _| ())),
         ("unwatched, between two regions", churn(unwatched, ours, |_, _| ())),
         ("watched, event left pending", churn(watched, ours, |_, _| ())),
         ("watched, event read each time", churn(watched, ours, read)),
