@@ -216,5 +216,9 @@ fn a_debugger_writes_or_userfaultfd_moves() {
         let process = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
         process.write_at(&[1], memory.page(5).start as u64).unwrap();
     });
-    is_safe(|memory| _ = move_with_userfaultfd(memory.page(5).start));
+    // Linux 7.2 tries for ever to split a pinned huge page, with or without the module.
+    let livelocks = |kind| kind == Thp && sh("uname -r").starts_with("7.2.");
+    for kind in Kind::ALL.into_iter().filter(|&kind| !livelocks(kind)) {
+        observe(kind, &|memory| _ = move_with_userfaultfd(memory.page(5).start));
+    }
 }
