@@ -1,8 +1,7 @@
 //! The tests that need the real module. They are one binary, since the guest starts processes
 //! slowly, and they run one at a time, since they share an address space.
 //!
-//! The harness runs `debug_kernel` only on that kernel, `stock_kernel` and `libfabric` only on the
-//! others, and `soak` on request.
+//! The harness runs `debug_kernel` and `stock_kernel` only on that kernel, and `soak` on request.
 
 mod abi {
     mod fdinfo;

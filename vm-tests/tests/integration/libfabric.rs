@@ -1,4 +1,4 @@
-//! libfabric, and Open MPI over it. The debug kernel lacks the connection manager that they need.
+//! libfabric, and Open MPI over it.
 
 use super::*;
 
