@@ -61,4 +61,5 @@ fn open_mpi_over_libfabric_uses_our_monitor() {
     let command = format!("{SMALL} {mpirun} -x {PRELOAD} -x UMMUNOTIFY_STATS=1 mpi");
     let output = prints(&command, &["4 of 4 messages were right"]);
     assert_eq!(output.matches("libfabric monitor: watches=").count(), 2, "{output}");
+    assert!(!output.contains("watches=0 "), "{output}");
 }
