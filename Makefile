@@ -6,14 +6,15 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 override RUN := $(value RUN)
 export RUN
 
-HARNESS_TASKS := demo vm test lint test-host test-vm soak bench deb test-install test-crates
+HARNESS_TASKS := demo vm test test-all lint test-host test-vm soak bench deb test-install \
+	test-crates header
 USERSPACE_TASKS := libs install uninstall
 
-.PHONY: modules modules_install clean help header install-node test-all
+.PHONY: modules modules_install clean help install-node
 .PHONY: $(HARNESS_TASKS) $(USERSPACE_TASKS)
 
 modules:
-	@scripts/check-kernel $(KDIR) $(RUSTC) >&2
+	@choice=$$(scripts/choose-build $(KDIR)) && echo "Making the $$choice."
 	$(MAKE) -C $(KDIR) M=$(CURDIR) modules
 
 modules_install clean:
@@ -28,28 +29,21 @@ install-node:
 $(HARNESS_TASKS):
 	@vm-tests/harness/enter vm-tests/harness/task $@
 
-header:
-	@vm-tests/harness/enter make -C userspace $@
-
-test-all:
-	$(MAKE) test KERNEL=stock
-	$(MAKE) test-vm KERNEL=debug
-	$(MAKE) test-vm KERNEL=stock SERIES=7.2
-
 define HELP
 On this machine
   make [KDIR=dir]        Build ummunotify.ko for the kernel whose headers are in KDIR
+       [PORTABLE=1]      Use the portable build even if the kernel has Rust support
   make modules_install   Install it
   make clean             Remove what `make` built
   make libs              Build the C libraries and the ummunotify command
   make install           Install them, with [PREFIX=dir] [LIBDIR=dir] [DESTDIR=dir]
   make uninstall         Remove them
-  make install-node      On Debian 13: build the packages, install them, and load the module
+  make install-node      On Debian 12 or 13: build the packages, install them, and load the module
 
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
-  make test              Run lint, test-host and test-vm
-  make test-all          The same, then test-vm on the debug kernel and on Linux 7.2
+  make test              Run lint, test-host, and test-vm on both builds and briefly on arm64
+  make test-all          The same, with test-vm on every kernel below
   make soak [MINUTES=n]  Repeat the random tester and the races
   make bench             Measure beside UCX, libfabric and userfaultfd, and draw the plot
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
@@ -59,7 +53,8 @@ In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make header            Regenerate the C headers
 
 Settings for those
-  KERNEL=stock|debug     SERIES=7.3|7.2     RDMA=1 (Soft-RoCE)
+  SERIES=7.3|7.2|6.12|6.1|5.10              KERNEL=stock|debug
+  ARCH=x86_64|arm64      PAGES=4k|16k       PORTABLE=1    RDMA=1 (Soft-RoCE)
   ICOUNT=1 (the clock counts instructions)  MODULE=0 (do not load it)
   FILTER=names (which VM tests or benchmarks)
   SEED=n                 TIMEOUT=seconds    CPUS=n    MEMORY=size

@@ -4,73 +4,108 @@
 
 use crate::{
     regions::{Regions, EVENT_SIZE},
-    span::Span,
+    settings::Settings,
     sys::{
-        self,
-        counter::CounterPage,
-        device::{Device, Readers},
-        wait::lock_killable,
-        GFP_CHARGED,
+        user::{self, Writer},
+        AddressSpace, Arc, Caller, Error, Mutex, Outlet, Result,
     },
     uapi,
     watcher::Watcher,
 };
-use kernel::{
-    fs::file::flags,
-    mm::{virt::VmaNew, Mm, MmWithUser},
-    new_mutex,
-    page::PAGE_SIZE,
-    prelude::*,
-    seq_file::SeqFile,
-    seq_print,
-    sync::{aref::ARef, Arc, Mutex},
-    task::CurrentTask,
-    uaccess::{UserPtr, UserSlice, UserSliceWriter},
-};
+use core::ffi::CStr;
 
-#[pin_data]
+/// It is dropped when its last descriptor and mapping have gone.
 pub(crate) struct OpenFile {
-    /// The opener's address space. Not a user count: mm → VMA → file → mm would never be freed.
-    mm: ARef<Mm>,
+    opener: AddressSpace,
+    settings: Settings,
     watcher: Arc<Watcher>,
     /// Faults happen under this mutex, so `mmap` and the fault handler must not take it.
-    #[pin]
     regions: Mutex<Regions>,
 }
 
 impl OpenFile {
-    /// The caller's address space, if it is the opener's.
-    fn own_mm<'a>(&self, caller: &'a CurrentTask) -> Result<&'a MmWithUser> {
-        let mm = caller.mm().filter(|mm| mm.as_raw() == self.mm.as_raw());
-        mm.ok_or(EBADF)
+    pub(crate) fn open(
+        settings: Settings,
+        outlet: Arc<Outlet>,
+        is_read_only: bool,
+    ) -> Result<Self> {
+        let opener = AddressSpace::current().filter(|_| is_read_only);
+        let opener = opener.ok_or(Error::EINVAL)?;
+        let watcher = Watcher::new(outlet, settings.in_flight_slots as usize)?;
+        Ok(Self {
+            opener,
+            settings,
+            regions: Mutex::new(Regions::new(watcher.clone()))?,
+            watcher,
+        })
     }
 
-    fn register(&self, mm: &MmWithUser, arg: UserPtr) -> Result {
-        let size = size_of::<uapi::RegisterIoctl>();
-        let request: uapi::RegisterIoctl = UserSlice::new(arg, size).reader().read()?;
-        let mut regions = lock_killable(&self.regions)?;
-        // Old Open MPI leaves `flags` uninitialised, and asks for no features.
-        if regions.fix_features() != 0 && (request.flags != 0 || request.reserved != 0) {
-            return Err(EINVAL);
+    /// Refuses every address space but the opener's.
+    #[inline]
+    fn caller(&self) -> Result<Caller<'_>> {
+        self.opener.caller().ok_or(Error::EBADF)
+    }
+
+    /// 32-bit callers come here too, so arguments must be pointers to data of one layout.
+    #[inline]
+    pub(crate) fn ioctl(&self, command: u32, arg: usize) -> Result {
+        let caller = self.caller()?;
+        match command {
+            uapi::REGISTER_REGION => self
+                .register(&caller, arg)
+                .inspect_err(|error| self.count_refusal(*error)),
+            uapi::UNREGISTER_REGION => {
+                let cookie = user::read(arg)?;
+                self.regions.lock()?.unregister(cookie)
+            }
+            uapi::EXCHANGE_FEATURES => {
+                let (wanted, reply) = (user::read(arg)?, Writer::new(arg, size_of::<u32>()));
+                self.regions.lock()?.exchange_features(wanted, reply)
+            }
+            _ => Err(Error::ENOTTY),
         }
-        let span = requested_span(&request, sys::address_space_end(mm)).ok_or(EINVAL)?;
-        let debt = regions.register(mm, span, request.user_cookie)?;
-        drop(regions);
+    }
+
+    #[inline]
+    fn register(&self, caller: &Caller<'_>, arg: usize) -> Result {
+        let (request, limit) = (user::read(arg)?, self.settings.max_regions as usize);
+        let debt = self.regions.lock()?.register(caller, &request, limit)?;
         debt.settle(&self.watcher)
     }
 
     fn count_refusal(&self, error: Error) {
-        if error != ERESTARTNOINTR && error != EINTR {
+        if error != Error::ERESTARTNOINTR && error != Error::EINTR {
             let report = &mut self.watcher.lock().report;
             report.refused = report.refused.wrapping_add(1);
         }
     }
 
+    #[inline]
+    pub(crate) fn read(&self, mut out: Writer, may_block: bool) -> Result<usize> {
+        self.caller()?;
+        if out.len() < EVENT_SIZE {
+            return Err(Error::EINVAL);
+        }
+        let room = out.len();
+        loop {
+            match self.drain(&mut out) {
+                // Events that were copied count, unless we were killed before their wait ended.
+                Err(error) if error == Error::EINTR || out.len() == room => return Err(error),
+                _ if out.len() < room => return Ok(room - out.len()),
+                _ => {}
+            }
+            if !may_block {
+                return Err(Error::EAGAIN);
+            }
+            self.watcher.outlet.wait_until(|| self.is_readable())?;
+        }
+    }
+
     /// Copies out events until `out` is full, a LAST has gone, or there are none.
     #[inline]
-    fn drain(&self, out: &mut UserSliceWriter) -> Result {
+    fn drain(&self, out: &mut Writer) -> Result {
         while out.len() >= EVENT_SIZE {
-            let delivered = lock_killable(&self.regions)?.deliver(out)?;
+            let delivered = self.regions.lock()?.deliver(out)?;
             delivered.debt.settle(&self.watcher)?;
             if delivered.is_over {
                 break;
@@ -78,114 +113,37 @@ impl OpenFile {
         }
         Ok(())
     }
-}
 
-fn requested_span(request: &uapi::RegisterIoctl, address_space_end: usize) -> Option<Span> {
-    let start = usize::try_from(request.start).ok()?;
-    let end = usize::try_from(request.end).ok()?;
-    if start >= address_space_end {
-        return None;
-    }
-    // One old client passes an inclusive end.
-    Span::new(start, if start == end { start + 1 } else { end })
-}
-
-impl Device for OpenFile {
-    fn open(open_flags: u32) -> Result<Pin<KBox<Self>>> {
-        if open_flags & flags::O_ACCMODE != flags::O_RDONLY {
-            return Err(EINVAL);
-        }
-        let mm: ARef<Mm> = ARef::from(&**current!().mm().ok_or(EINVAL)?);
-        let watcher = Watcher::new()?;
-        let regions = Regions::new(watcher.clone());
-        KBox::pin_init(
-            pin_init!(Self {
-                mm,
-                watcher,
-                regions <- new_mutex!(regions),
-            }),
-            GFP_CHARGED,
-        )
-    }
-
-    #[inline]
-    fn ioctl(&self, command: u32, arg: UserPtr) -> Result {
-        let caller = current!();
-        let mm = self.own_mm(caller)?;
-        match command {
-            uapi::REGISTER_REGION => self
-                .register(mm, arg)
-                .inspect_err(|error| self.count_refusal(*error)),
-            uapi::UNREGISTER_REGION => {
-                let cookie: u64 = UserSlice::new(arg, size_of::<u64>()).reader().read()?;
-                lock_killable(&self.regions)?.unregister(cookie)
-            }
-            uapi::EXCHANGE_FEATURES => {
-                let (mut request, reply) = UserSlice::new(arg, size_of::<u32>()).reader_writer();
-                let wanted: u32 = request.read()?;
-                lock_killable(&self.regions)?.exchange_features(wanted, reply)
-            }
-            _ => Err(ENOTTY),
-        }
-    }
-
-    fn read(&self, mut out: UserSliceWriter, open_flags: u32) -> Result<usize> {
-        self.own_mm(current!())?;
-        if out.len() < EVENT_SIZE {
-            return Err(EINVAL);
-        }
-        let room = out.len();
-        loop {
-            match self.drain(&mut out) {
-                // Events that were copied count, unless we were killed before their wait ended.
-                Err(error) if error == EINTR || out.len() == room => return Err(error),
-                _ if out.len() < room => return Ok(room - out.len()),
-                _ => {}
-            }
-            if open_flags & flags::O_NONBLOCK != 0 {
-                return Err(EAGAIN);
-            }
-            self.watcher.readers.wait_until(|| self.is_readable())?;
-        }
-    }
-
-    fn check_mmap(&self, vma: &VmaNew, page_offset: usize) -> Result {
-        self.own_mm(current!())?;
-        let len = vma.end().wrapping_sub(vma.start());
-        if !sys::is_map_shared(vma) || page_offset != 0 || len != PAGE_SIZE {
-            return Err(EINVAL);
+    /// Allows or refuses a read-only mapping of the counter. Both sizes are in pages.
+    pub(crate) fn check_mmap(&self, offset: usize, pages: usize, is_shared: bool) -> Result {
+        self.caller()?;
+        if !is_shared || offset != 0 || pages != 1 {
+            return Err(Error::EINVAL);
         }
         Ok(())
     }
 
-    fn counter(&self) -> &CounterPage {
-        &self.watcher.counter
-    }
-
-    fn readers(&self) -> &Readers {
-        &self.watcher.readers
-    }
-
-    fn is_readable(&self) -> bool {
+    pub(crate) fn is_readable(&self) -> bool {
         self.watcher.is_readable()
     }
 
-    fn show_fdinfo(&self, out: &SeqFile) {
+    /// Calls `show` with the key and the value of each line of fdinfo.
+    pub(crate) fn fdinfo(&self, mut show: impl FnMut(&CStr, u64)) {
         let state = self.watcher.lock();
         let lines = [
-            ("regions", state.queue.len() as u64),
-            ("max-regions", crate::max_regions() as u64),
-            ("pending", state.queue.pending() as u64),
-            ("counter", state.queue.counter()),
-            ("features", u64::from(state.report.features)),
-            ("hits-unmapped", state.report.unmapped),
-            ("hits-replaced", state.report.replaced),
-            ("hits-filtered", state.report.filtered),
-            ("refused", state.report.refused),
+            (c"regions", state.queue.len() as u64),
+            (c"max-regions", u64::from(self.settings.max_regions)),
+            (c"pending", state.queue.pending() as u64),
+            (c"counter", state.queue.counter()),
+            (c"features", u64::from(state.features.unwrap_or(0))),
+            (c"hits-unmapped", state.report.unmapped),
+            (c"hits-replaced", state.report.replaced),
+            (c"hits-filtered", state.report.filtered),
+            (c"refused", state.report.refused),
         ];
         drop(state);
         for (key, value) in lines {
-            seq_print!(out, "ummunotify-{}:\t{}\n", key, value);
+            show(key, value);
         }
     }
 }

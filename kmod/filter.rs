@@ -4,7 +4,7 @@
 
 use crate::{
     span::Span,
-    sys::notifier::{Invalidation, Kind, PUD_SIZE},
+    sys::{self, Invalidation, Kind},
     uapi,
 };
 
@@ -20,17 +20,23 @@ pub(crate) enum Reason {
 pub(crate) const REASON_SHIFT: u32 = 1;
 
 /// The reason to report, or `None` if the invalidation leaves every page in place.
+#[inline]
 pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
     match invalidation.kind {
         Kind::Unmap => Some(Reason::Unmapped),
+        Kind::Other => Some(Reason::Replaced),
+        // The next store would copy the page, perhaps in the middle of a transfer. An event now
+        // makes the cache pin it again first, which takes the write protection off.
+        _ if sys::copies_protected_pins() => Some(Reason::Replaced),
         // This can drop shared hugetlb page tables. The pages then no longer look mapped here,
         // and another process's hole punch may pass us by.
         Kind::ProtectionVma if holds_whole_pud(invalidation.span) => Some(Reason::Replaced),
         Kind::ProtectionVma | Kind::ProtectionPage | Kind::SoftDirty => None,
-        Kind::Other => Some(Reason::Replaced),
     }
 }
 
 fn holds_whole_pud(span: Span) -> bool {
-    span.first.div_ceil(PUD_SIZE) < span.end() / PUD_SIZE
+    let mask = sys::pud_size().wrapping_sub(1);
+    let start = span.first.saturating_add(mask) & !mask;
+    start.saturating_add(mask) <= span.last
 }

@@ -17,8 +17,6 @@
 //!
 //! So `read` and REGISTER take a [`Ticket`] as they leave a region quiet, and sleep while
 //! [`InFlight::blocks`] it. Later invalidations need no wait: they make the region pending.
-//!
-//! This file is plain logic that uses nothing of the kernel, and is tested on the host too.
 
 use crate::span::Span;
 use core::ops::DerefMut;

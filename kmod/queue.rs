@@ -8,79 +8,24 @@
 //! region is thus visited at most three times between reads, however often it is hit.
 
 use crate::{
-    filter::{Reason, REASON_SHIFT},
+    filter::Reason,
+    region::{Hits, Inval},
     span::Span,
     sys::{
-        counter::CounterPage,
-        forest::{Detached, Entry, Forest, Key},
+        forest::{Detached, Entry, Forest, Vacancy},
+        Outlet,
     },
-    uapi,
 };
 
 const ARMED: u8 = 0;
 const BOTH_REASONS: u8 = Reason::Unmapped as u8 | Reason::Replaced as u8;
 
-/// What the hits since the last read add up to.
-#[derive(Clone, Copy, Default)]
-struct Hits {
-    /// [`Reason`] bits. None are set in a quiet region.
-    reasons: u8,
-    /// The part that was hit, if there was just one hit.
-    only: Option<Span>,
-}
-
-impl Hits {
-    fn merge(self, other: Self) -> Self {
-        match self.reasons {
-            0 => other,
-            reasons => Self {
-                reasons: reasons | other.reasons,
-                only: None,
-            },
-        }
-    }
-}
-
-/// What we keep for a registered range.
-#[derive(Default)]
-pub(crate) struct Region {
-    cookie: u64,
-    hits: Hits,
-}
-
 /// Adds `hits` to a region, and moves it to the tree that this calls for.
-fn record(entry: &mut Entry<'_, Region>, hits: Hits) {
-    let hits = entry.value().hits.merge(hits);
-    entry.value().hits = hits;
+fn record(entry: &mut Entry<'_, Hits>, hits: Hits) {
+    let hits = entry.value().merge(hits);
+    *entry.value() = hits;
     if hits.only.is_none() {
         entry.move_to(hits.reasons);
-    }
-}
-
-/// A region's event on its way to the reader.
-pub(crate) struct Inval {
-    pub(crate) cookie: u64,
-    /// The whole region.
-    pub(crate) span: Span,
-    hits: Hits,
-}
-
-impl Inval {
-    pub(crate) fn event(&self, features: u32) -> uapi::Event {
-        let (span, mut flags) = match self.hits.only {
-            Some(hint) => (hint, uapi::EVENT_FLAG_HINT),
-            None => (self.span, 0),
-        };
-        if features & uapi::FEATURE_REASONS != 0 {
-            flags |= u32::from(self.hits.reasons) << REASON_SHIFT;
-        }
-        uapi::Event {
-            kind: uapi::EVENT_TYPE_INVAL,
-            flags,
-            hint_start: span.first as u64,
-            hint_end: span.end() as u64,
-            user_cookie_counter: self.cookie,
-        }
     }
 }
 
@@ -96,7 +41,7 @@ pub(crate) enum Outcome {
 
 /// Every region of one open file.
 pub(crate) struct Queue {
-    forest: Forest<Region>,
+    forest: Forest<Hits>,
     counter: u64,
     /// Whether the counter has moved since the last LAST that was handed out.
     owes_last: bool,
@@ -111,28 +56,25 @@ impl Queue {
         }
     }
 
-    pub(crate) fn insert(
-        &mut self,
-        node: Detached<Region>,
-        span: Span,
-        cookie: u64,
-    ) -> Key<Region> {
-        let hits = Hits::default();
-        self.forest.insert(node, span, Region { cookie, hits })
+    /// The place for a new, quiet region, unless `cookie` is in use.
+    #[inline]
+    pub(crate) fn vacancy(&mut self, cookie: u64) -> Option<Vacancy<'_, Hits>> {
+        self.forest.vacancy(cookie)
     }
 
     /// Removes a region, with its pending event. The caller frees it outside the lock.
-    pub(crate) fn remove(&mut self, key: Key<Region>) -> Option<Detached<Region>> {
-        self.forest.remove(key)
+    #[inline]
+    pub(crate) fn remove(&mut self, cookie: u64) -> Option<Detached<Hits>> {
+        self.forest.remove(cookie)
     }
 
     pub(crate) fn is_watched(&mut self, span: Span) -> bool {
         (ARMED..=BOTH_REASONS).any(|tree| self.forest.overlaps(tree, span))
     }
 
-    /// Makes every region that overlaps `span` pending, and publishes the counter on `page`.
+    /// Makes every region that overlaps `span` pending, and publishes the counter.
     #[inline]
-    pub(crate) fn hit(&mut self, span: Span, reason: Reason, page: &CounterPage) -> Outcome {
+    pub(crate) fn hit(&mut self, span: Span, reason: Reason, outlet: &Outlet) -> Outcome {
         let reasons = reason as u8;
         let before = self.counter;
         let mut overlapped = false;
@@ -149,7 +91,7 @@ impl Queue {
         });
         if self.counter != before {
             self.owes_last = true;
-            page.publish(self.counter);
+            outlet.publish(self.counter);
             Outcome::Queued
         } else if overlapped {
             Outcome::Merged
@@ -169,19 +111,20 @@ impl Queue {
     }
 
     /// Takes the oldest event, which leaves its region quiet.
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Inval> {
         let mut entry = self.forest.pop_front()?;
         entry.move_to(ARMED);
         Some(Inval {
-            cookie: entry.value().cookie,
+            cookie: entry.key(),
             span: entry.span(),
-            hits: core::mem::take(&mut entry.value().hits),
+            hits: core::mem::take(entry.value()),
         })
     }
 
     /// Puts back an event that could not be delivered, merged with any newer hit.
-    pub(crate) fn unpop(&mut self, key: &Key<Region>, inval: &Inval) {
-        if let Some(mut entry) = self.forest.get(key) {
+    pub(crate) fn unpop(&mut self, inval: &Inval) {
+        if let Some(mut entry) = self.forest.get(inval.cookie) {
             record(&mut entry, inval.hits);
             entry.move_to_front();
         }

@@ -1,25 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The half of an open file that its mutex guards: regions by cookie, and the notifier.
+//! The half of an open file that its mutex guards: the calls that add, drop and read regions.
 
 use crate::{
     in_flight::Ticket,
-    queue::{Inval, Region},
+    region::{Hits, Inval},
     span::Span,
-    sys::{
-        forest::{Detached, Key},
-        notifier::Subscription,
-        GFP_CHARGED,
-    },
+    sys::{forest::Detached, user::Writer, Arc, Caller, Error, Result, Subscription},
     uapi,
     watcher::{State, Watcher},
-};
-use kernel::{
-    mm::MmWithUser,
-    prelude::*,
-    rbtree::{Entry, RBTree, RBTreeNodeReservation},
-    sync::Arc,
-    uaccess::UserSliceWriter,
 };
 
 /// Invalidations that the caller must wait out, after it has dropped the mutex.
@@ -51,85 +40,68 @@ pub(crate) struct Delivered {
 
 pub(crate) const EVENT_SIZE: usize = size_of::<uapi::Event>();
 
-/// The memory for one region.
-type Storage = (Detached<Region>, RBTreeNodeReservation<u64, Key<Region>>);
-
 pub(crate) struct Regions {
-    watcher: Arc<Watcher>,
     /// Made at the first REGISTER: `open` runs under a mutex that all misc devices share.
-    subscription: Option<Subscription<Watcher>>,
-    by_cookie: RBTree<u64, Key<Region>>,
-    len: usize,
-    limit: usize,
+    subscription: Option<Subscription>,
+    watcher: Arc<Watcher>,
     /// Kept from the last UNREGISTER, since a full cache follows each with a REGISTER.
-    spare: Option<Storage>,
-    /// `None` until an exchange, a REGISTER or a `read` fixes them.
-    features: Option<u32>,
+    spare: Option<Detached<Hits>>,
 }
 
 impl Regions {
     pub(crate) fn new(watcher: Arc<Watcher>) -> Self {
         Self {
-            watcher,
             subscription: None,
-            by_cookie: RBTree::new(),
-            len: 0,
-            limit: crate::max_regions(),
+            watcher,
             spare: None,
-            features: None,
         }
     }
 
     /// Grants the supported bits of `wanted`, and tells the caller through `reply`.
-    pub(crate) fn exchange_features(&mut self, wanted: u32, mut reply: UserSliceWriter) -> Result {
-        if self.features.is_some() {
-            return Err(EINVAL);
+    pub(crate) fn exchange_features(&mut self, wanted: u32, mut reply: Writer) -> Result {
+        if self.watcher.lock().features.is_some() {
+            return Err(Error::EINVAL);
         }
         let granted = wanted & uapi::FEATURE_REASONS;
         reply.write(&granted)?;
-        self.features = Some(granted);
-        self.watcher.lock().report.features = granted;
+        self.watcher.lock().features = Some(granted);
         Ok(())
     }
 
-    /// Returns the features, which can no longer change.
-    pub(crate) fn fix_features(&mut self) -> u32 {
-        *self.features.get_or_insert(0)
-    }
-
+    /// Adds a region, unless the file has `limit` already.
     #[inline]
-    pub(crate) fn register(&mut self, mm: &MmWithUser, span: Span, cookie: u64) -> Result<Debt> {
-        let Entry::Vacant(vacancy) = self.by_cookie.entry(cookie) else {
-            return Err(EINVAL);
-        };
-        if self.len >= self.limit {
-            return Err(ENOSPC);
-        }
+    pub(crate) fn register(
+        &mut self,
+        caller: &Caller<'_>,
+        request: &uapi::RegisterIoctl,
+        limit: usize,
+    ) -> Result<Debt> {
         if self.subscription.is_none() {
-            self.subscription = Some(Subscription::new(mm, self.watcher.clone())?);
+            self.subscription = Some(Subscription::new(caller, self.watcher.clone())?);
         }
-        let (node, reservation) = match self.spare.take() {
-            Some(storage) => storage,
-            None => (Detached::new()?, RBTreeNodeReservation::new(GFP_CHARGED)?),
-        };
+        if self.spare.is_none() {
+            self.spare = Some(Detached::new()?);
+        }
+        let span = requested_span(request, caller.address_space_end());
 
         let mut state = self.watcher.lock();
-        let key = state.queue.insert(node, span, cookie);
-        let debt = Debt::note(&state, Some(span));
-        drop(state);
-
-        vacancy.insert(key, reservation);
-        self.len += 1;
-        Ok(debt)
+        // Old Open MPI leaves `flags` uninitialised, and asks for no features.
+        if state.fix_features() != 0 && (request.flags != 0 || request.reserved != 0) {
+            return Err(Error::EINVAL);
+        }
+        let span = span.ok_or(Error::EINVAL)?;
+        let has_room = state.queue.len() < limit;
+        let vacancy = state.queue.vacancy(request.user_cookie);
+        let vacancy = vacancy.ok_or(Error::EINVAL)?;
+        let node = self.spare.take_if(|_| has_room).ok_or(Error::ENOSPC)?;
+        vacancy.fill(node, span);
+        Ok(Debt::note(&state, Some(span)))
     }
 
     #[inline]
     pub(crate) fn unregister(&mut self, cookie: u64) -> Result {
-        let mut map_node = self.by_cookie.find_mut(&cookie).ok_or(EINVAL)?;
-        let node = self.watcher.lock().queue.remove(map_node.get_mut().take());
-        let reservation = map_node.remove_node().into_reservation();
-        self.spare = node.map(|node| (node, reservation));
-        self.len -= 1;
+        let node = self.watcher.lock().queue.remove(cookie);
+        self.spare = Some(node.ok_or(Error::EINVAL)?);
         Ok(())
     }
 
@@ -138,9 +110,9 @@ impl Regions {
     ///
     /// The mutex keeps UNREGISTER away between the dequeue and the copy.
     #[inline]
-    pub(crate) fn deliver(&mut self, out: &mut UserSliceWriter) -> Result<Delivered> {
-        let features = self.fix_features();
+    pub(crate) fn deliver(&mut self, out: &mut Writer) -> Result<Delivered> {
         let mut state = self.watcher.lock();
+        let features = state.fix_features();
         let inval = state.queue.pop();
         let fits = inval.is_none() || out.len() >= 2 * EVENT_SIZE;
         let last = if fits { state.queue.take_last() } else { None };
@@ -166,31 +138,23 @@ impl Regions {
 
     #[cold]
     fn put_back(&self, inval: Option<&Inval>) {
-        let key = inval.and_then(|inval| self.by_cookie.get(&inval.cookie));
         let mut state = self.watcher.lock();
-        if let Some((key, inval)) = key.zip(inval) {
-            state.queue.unpop(key, inval);
+        if let Some(inval) = inval {
+            state.queue.unpop(inval);
         }
         state.queue.owe_last();
         drop(state);
         // The file may have looked empty meanwhile.
-        self.watcher.readers.wake_waiters();
+        self.watcher.outlet.wake_waiters();
     }
 }
 
-impl Drop for Regions {
-    fn drop(&mut self) {
-        // The notifier goes first. An `end` can be lost here, so nothing below may wait for one.
-        self.subscription = None;
-        while let Some(cookie) = self
-            .by_cookie
-            .cursor_front()
-            .map(|first| *first.current().0)
-        {
-            if self.unregister(cookie).is_err() {
-                break;
-            }
-            kernel::task::might_sleep();
-        }
+fn requested_span(request: &uapi::RegisterIoctl, address_space_end: usize) -> Option<Span> {
+    let start = usize::try_from(request.start).ok()?;
+    let end = usize::try_from(request.end).ok()?;
+    if start >= address_space_end {
+        return None;
     }
+    // One old client passes an inclusive end.
+    Span::new(start, if start == end { start + 1 } else { end })
 }

@@ -10,24 +10,12 @@ use crate::{
     in_flight::{InFlight, Slot, Ticket},
     queue::{Outcome, Queue},
     span::Span,
-    sys::{
-        counter::CounterPage,
-        device::Readers,
-        notifier::{Invalidation, Observer},
-        wait::{Sleep, WaitQueue},
-        GFP_CHARGED,
-    },
-};
-use kernel::{
-    new_spinlock,
-    prelude::*,
-    sync::{lock::spinlock::SpinLockGuard, Arc, SpinLock},
+    sys::{self, Arc, Invalidation, Outlet, Result, Sleep, Slice, SpinGuard, SpinLock, WaitQueue},
 };
 
-/// What fdinfo shows besides the queue. A hit is an invalidation that overlapped any region.
+/// What fdinfo counts. A hit is an invalidation that overlapped any region.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Report {
-    pub(crate) features: u32,
     pub(crate) unmapped: u64,
     pub(crate) replaced: u64,
     pub(crate) filtered: u64,
@@ -37,43 +25,43 @@ pub(crate) struct Report {
 /// Everything under the spinlock.
 pub(crate) struct State {
     pub(crate) queue: Queue,
-    pub(crate) in_flight: InFlight<KVec<Slot>>,
+    pub(crate) in_flight: InFlight<Slice<Slot>>,
+    /// `None` until an exchange, a REGISTER or a `read` fixes them. Those hold the mutex too.
+    pub(crate) features: Option<u32>,
     pub(crate) report: Report,
 }
 
-#[pin_data]
+impl State {
+    /// Returns the features, which can no longer change.
+    pub(crate) fn fix_features(&mut self) -> u32 {
+        *self.features.get_or_insert(0)
+    }
+}
+
 pub(crate) struct Watcher {
-    #[pin]
     state: SpinLock<State>,
-    pub(crate) counter: CounterPage,
-    #[pin]
-    pub(crate) readers: Readers,
+    pub(crate) outlet: Arc<Outlet>,
     /// Woken when an invalidation ends.
-    #[pin]
     ended: WaitQueue,
 }
 
 impl Watcher {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        let slots = KVec::from_elem(Slot::default(), crate::in_flight_slots(), GFP_CHARGED)?;
-        let counter = CounterPage::new()?;
-        Arc::pin_init(
-            pin_init!(Self {
-                state <- new_spinlock!(State {
-                    queue: Queue::new(),
-                    in_flight: InFlight::new(slots),
-                    report: Report::default(),
-                }),
-                counter,
-                readers <- Readers::new(),
-                ended <- WaitQueue::new(c"ummunotify ended", kernel::static_lock_class!()),
-            }),
-            GFP_CHARGED,
-        )
+    pub(crate) fn new(outlet: Arc<Outlet>, in_flight_slots: usize) -> Result<Arc<Self>> {
+        let state = SpinLock::new(State {
+            queue: Queue::new(),
+            in_flight: InFlight::new(sys::filled(Slot::default(), in_flight_slots)?),
+            features: None,
+            report: Report::default(),
+        })?;
+        sys::shared(Self {
+            state,
+            outlet,
+            ended: WaitQueue::new()?,
+        })
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> SpinLockGuard<'_, State> {
+    pub(crate) fn lock(&self) -> SpinGuard<'_, State> {
         self.state.lock()
     }
 
@@ -89,11 +77,10 @@ impl Watcher {
     pub(crate) fn is_readable(&self) -> bool {
         self.lock().queue.is_readable()
     }
-}
 
-impl Observer for Watcher {
+    /// Hears of an invalidation while the old pages are still in place.
     #[inline]
-    fn start(&self, invalidation: &Invalidation) {
+    pub(crate) fn start(&self, invalidation: &Invalidation) {
         let span = invalidation.span;
         let mut guard = self.lock();
         let state = &mut *guard;
@@ -104,7 +91,7 @@ impl Observer for Watcher {
             return;
         };
         state.in_flight.start(invalidation.key, span);
-        let outcome = state.queue.hit(span, reason, &self.counter);
+        let outcome = state.queue.hit(span, reason, &self.outlet);
         if outcome == Outcome::Missed {
             return;
         }
@@ -115,12 +102,13 @@ impl Observer for Watcher {
         *hits = hits.wrapping_add(1);
         drop(guard);
         if outcome == Outcome::Queued {
-            self.readers.wake();
+            self.outlet.wake();
         }
     }
 
+    /// Hears that they are gone, unless the subscription or the address space ends first.
     #[inline]
-    fn end(&self, invalidation: &Invalidation) {
+    pub(crate) fn end(&self, invalidation: &Invalidation) {
         if filter::reason(invalidation).is_some() {
             self.lock().in_flight.end(invalidation.key);
             self.ended.wake_all();

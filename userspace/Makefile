@@ -10,7 +10,7 @@ CARGO_TARGET_DIR ?= ../target
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
 OUT := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 SOURCES := ../Cargo.toml ../Cargo.lock Makefile \
-	$(shell find ../uapi ummunotify capi fabric cli -name '*.rs' -o -name Cargo.toml)
+	$(shell find ../uapi ummunotify capi fabric selftest cli -name '*.rs' -o -name Cargo.toml)
 
 bin := $(DESTDIR)$(PREFIX)/bin
 inc := $(DESTDIR)$(PREFIX)/include
@@ -61,8 +61,10 @@ uninstall:
 		'$(man)/ummunotify.1'
 
 # The headers are committed, so that building needs no cbindgen. `make lint` checks them.
+SHIM := ../kmod/sys/portable
 check-header: VERIFY := --verify
 header check-header:
 	cbindgen -q $(VERIFY) -c capi/cbindgen.toml -o capi/include/ummunotify.h capi/src/lib.rs
 	cbindgen -q $(VERIFY) -c fabric/cbindgen.toml -o fabric/include/ummunotify-fabric.h \
 		fabric/src/lib.rs
+	cbindgen -q $(VERIFY) -c $(SHIM)/cbindgen.toml -o $(SHIM)/boundary.h $(SHIM)/boundary.rs

@@ -1,44 +1,50 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers for what the `kernel` crate lacks. All of the module's unsafe code is here, and
-//! so is every difference between kernel versions.
+//! The one interface through which the logic reaches its surroundings. All of the module's unsafe
+//! code is below this folder, and so is every difference between kernels.
+//!
+//! | backend | is built over | and used for |
+//! | --- | --- | --- |
+//! | `rust/` | the `kernel` crate | kernels with Rust support |
+//! | `portable/` | `core`, and one C file | all other kernels |
+//! | `host/` | `std` | the tests in `kmod-tests/` |
+//!
+//! Each backend provides the names that are imported from it here, and `rust/` documents them.
+//! Constructors allocate, charge the caller's memory cgroup, and fail with `ENOMEM`.
 
-pub(crate) mod counter;
-pub(crate) mod device;
+#[cfg_attr(CONFIG_RUST, path = "rust/mod.rs")]
+#[cfg_attr(portable, path = "portable/mod.rs")]
+#[cfg_attr(test, path = "host/mod.rs")]
+pub(crate) mod backend;
+mod error;
 pub(crate) mod forest;
-pub(crate) mod notifier;
-pub(crate) mod wait;
+mod invalidation;
+#[cfg(not(test))]
+mod opened;
+pub(crate) mod user;
 
-use crate::uapi;
-use core::borrow::Borrow;
-use kernel::{
-    alloc::{flags::GFP_KERNEL_ACCOUNT, Flags},
-    bindings,
-    mm::{virt::VmaNew, MmWithUser},
-    transmute::{AsBytes, FromBytes},
+use backend::{boxed, copy_in, copy_out, interval, reschedule, Box};
+pub(crate) use backend::{
+    copies_protected_pins, filled, pud_size, shared, AddressSpace, Arc, Caller, Mutex, Outlet,
+    Slice, SpinGuard, SpinLock, Subscription, WaitQueue,
 };
+pub(crate) use error::{Error, Result};
+pub(crate) use invalidation::{Invalidation, Kind};
 
-/// Charges an allocation to the caller's memory cgroup.
-pub(crate) const GFP_CHARGED: Flags = GFP_KERNEL_ACCOUNT;
-
-// SAFETY: It holds only integers, so any bytes are a valid value.
-unsafe impl FromBytes for uapi::RegisterIoctl {}
-// SAFETY: It holds only integers, with no padding between or after them.
-unsafe impl AsBytes for uapi::Event {}
-
-/// The value of a module parameter, which Linux 7.2 returns by reference and 7.3 by value.
-pub(crate) fn parameter(value: impl Borrow<u32>) -> usize {
-    *value.borrow() as usize
+/// Which signals end a sleep.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sleep {
+    Interruptible,
+    /// Only a fatal one.
+    Killable,
 }
 
-/// Whether it was asked for with `MAP_SHARED`: for a read-only file, that sets only `VM_MAYSHARE`.
-pub(crate) fn is_map_shared(vma: &VmaNew) -> bool {
-    // In Linux 7.2 the `kernel` crate's `MAYSHARE` has the value of `VM_MAYEXEC`.
-    vma.flags() & (1 << bindings::VMA_MAYSHARE_BIT) != 0
-}
-
-/// The first address beyond the user address space of `mm`.
-pub(crate) fn address_space_end(mm: &MmWithUser) -> usize {
-    // SAFETY: `mm` is valid, and `task_size` does not change after `exec` has set it.
-    unsafe { (*mm.as_raw()).__bindgen_anon_1.task_size }
+impl Sleep {
+    /// The error of a sleep that a signal has ended.
+    fn interruption(self) -> Error {
+        match self {
+            Self::Interruptible => Error::ERESTARTSYS,
+            Self::Killable => Error::EINTR,
+        }
+    }
 }

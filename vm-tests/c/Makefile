@@ -1,22 +1,28 @@
 # The C programs of the VM tests. The harness passes STAGE, where it has installed the libraries,
 # and whose bin/ is on the guest's PATH.
 
-CFLAGS := -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -I$(STAGE)/include
+CFLAGS := -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -I../../uapi/include
 BIN := $(STAGE)/bin
 LIBRARY := $(STAGE)/lib/libummunotify.a
 package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --libs $1)
 
-PROGRAMS := $(addprefix $(BIN)/,client64 client32 release release-static capi capi-c++ \
-	capi-static capi-asan fabric fabric-linked mpi)
+# Those that need only libc, and so run in the arm64 guest too.
+BARE := $(addprefix $(BIN)/,client64 release release-static)
+PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan fabric fabric-linked \
+	mpi ucx-example)
 
-.PHONY: all examples
-all: $(PROGRAMS)
-examples: $(BIN)/ucx-example
+.PHONY: all bare
+all: $(BARE) $(PROGRAMS)
+bare: $(BARE)
 
-$(PROGRAMS): check.h $(LIBRARY) $(wildcard $(STAGE)/include/*.h $(STAGE)/include/linux/*.h)
+$(BARE) $(PROGRAMS): check.h ../../uapi/include/linux/ummunotify.h
+$(PROGRAMS): $(LIBRARY) $(wildcard $(STAGE)/include/*.h)
 
-$(BIN)/client64 $(BIN)/client32: $(BIN)/client%: client.c
-	$(CC) $(CFLAGS) -m$* -o $@ client.c
+$(BIN)/client64: client.c
+	$(CC) $(CFLAGS) -o $@ client.c
+
+$(BIN)/client32: client.c
+	$(CC) $(CFLAGS) -m32 -o $@ client.c
 
 $(BIN)/release: release.c
 	$(CC) $(CFLAGS) -o $@ release.c
@@ -47,5 +53,5 @@ $(BIN)/fabric-linked: fabric.c
 $(BIN)/mpi: mpi.c
 	mpicc $(CFLAGS) -o $@ mpi.c
 
-$(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c $(LIBRARY)
+$(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c
 	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ $< $(call package,ummunotify) -lucs -lucm

@@ -3,20 +3,39 @@
 
 STAGE=$WORK/stage
 mkdir -p "$STAGE/bin"
+export CORE_CACHE=/cache/core
 
-# kbuild OUTPUT_DIR [ARGUMENT...]
-kbuild() {
-    mkdir -p "$1"
-    make -s -C "$KDIR" M="$CHECKOUT" MO="$1" "${KERNEL_MAKE[@]}" "${@:2}" modules
+# make_module DIR [ARGUMENT...]: builds the copy of the module in DIR, and allows no warning from
+# the compiler, objtool or modpost.
+make_module() {
+    make -C "$1" KDIR="$KDIR" "${KERNEL_MAKE[@]}" KCFLAGS=-Werror "${@:2}" 2>&1 | tee "$1/output"
+    ! grep -i 'warning' "$1/output" || { rm -f "$1"/{,kmod/}*.o && die "the build gave a warning"; }
 }
 
-# Sets MODULE_FILE.
+# Sets MODULE_FILE and BUILD.
 build_module() {
     prepare_kernel
-    say "Building the module for $KERNEL_NAME"
-    kbuild "$WORK/module-$KERNEL_NAME"
+    BUILD=rust-for-linux
+    if is_on PORTABLE || ! is_backports_series; then
+        BUILD=portable
+        need portable
+    fi
+    # Older kernels can build only beside the source.
+    local dir=$WORK/module-$KERNEL_NAME-$BUILD
+    scripts/copy-module "$dir"
+    quietly "Building the $BUILD module for $KERNEL_NAME" make_module "$dir"
+    MODULE_FILE=$dir/ummunotify.ko
+    [[ $(modinfo -F build "$MODULE_FILE") == "$BUILD" ]] || die "make chose the other build"
+}
+
+# Sets BROKEN_MODULE_FILE, which reports only unmaps, for the tests of the selftest.
+build_broken_module() {
+    local dir=${MODULE_FILE%/*}-broken
+    scripts/copy-module "$dir"
+    sed -i 's/^\( *Kind::Other =>\) .*/\1 None,/' "$dir/kmod/filter.rs"
+    quietly "Building a module with a broken filter for $KERNEL_NAME" make_module "$dir"
     # shellcheck disable=SC2034 # boot.sh reads it.
-    MODULE_FILE=$WORK/module-$KERNEL_NAME/ummunotify.ko
+    BROKEN_MODULE_FILE=$dir/ummunotify.ko
 }
 
 # stage_cargo ARGUMENT...: builds with cargo, and puts each executable on the guest's PATH.
@@ -29,15 +48,23 @@ stage_cargo() {
     done <<<"$built"
 }
 
+stage_userspace() {
+    stage_cargo -p ummunotify --all-features --examples
+    make -C userspace install PROFILE=dev PREFIX="$STAGE"
+}
+
 build_userspace() {
-    say "Building the libraries and programs"
-    stage_cargo --workspace --all-features --examples
-    make -s -C userspace install PROFILE=dev PREFIX="$STAGE"
-    make -s -C vm-tests/c STAGE="$STAGE" examples
+    need rdma
+    quietly "Building the libraries and programs" stage_userspace
+}
+
+stage_vm_tests() {
+    stage_cargo -p vm-tests --all-features --test vm-tests
+    make -C vm-tests/c STAGE="$STAGE"
 }
 
 build_vm_tests() {
-    say "Building the VM tests"
-    stage_cargo --workspace --all-features --test vm-tests
-    make -s -C vm-tests/c STAGE="$STAGE"
+    build_userspace
+    need peers tests
+    quietly "Building the VM tests" stage_vm_tests
 }

@@ -7,28 +7,53 @@ with_loom() {
         cargo "$1" --locked -p ummunotify --features simulator --test loom "${@:2}"
 }
 
-lint() {
-    prepare_kernel
-    say "Linting"
-    cargo fmt --all --check
-    rustfmt --check kmod/ummunotify_main.rs
+# The checkout may belong to another user than root.
+tracked() { git -c safe.directory="$CHECKOUT" "$@"; }
+
+lint_text() {
+    tracked ls-files -z '*.rs' | xargs -0 rustfmt --check
+    tracked grep -zlE '^#!.*\b(ba)?sh$|^# shellcheck shell=' |
+        xargs -0 shellcheck --external-sources --source-path=SCRIPTDIR
+    make -s -C userspace check-header || die "a C header is out of date: run 'make header'"
+    diff <(readme_example) <(tail -n +3 userspace/ummunotify/examples/readme.rs) ||
+        die "the README's example differs from examples/readme.rs"
+}
+
+lint_crates() {
     cargo clippy --locked --workspace --all-features --all-targets --test vm-tests -- -D warnings
     cargo clippy --locked -- -D warnings
     with_loom clippy -- -D warnings
     RUSTDOCFLAGS=-Dwarnings cargo doc --locked --no-deps --all-features --lib
-    make -s -C userspace check-header || die "a C header is out of date: run 'make header'"
-    diff <(readme_example) <(tail -n +3 userspace/ummunotify/examples/readme.rs) ||
-        die "the README's example differs from examples/readme.rs"
-    kbuild "$WORK/clippy-$KERNEL_NAME" CLIPPY=1 KRUSTFLAGS=-Dwarnings
-    grep -rlE --exclude-dir={.git,target,dist} '^#!.*\b(ba)?sh$|^# shellcheck shell=' . |
-        xargs shellcheck --external-sources --source-path=SCRIPTDIR
 }
 
-test_host() {
+lint_module() {
+    CLIPPY=1 scripts/build-logic x86 "$WORK/clippy-logic.o"
+    is_backports_series || return 0
+    scripts/copy-module "$WORK/clippy-$KERNEL_NAME"
+    make_module "$WORK/clippy-$KERNEL_NAME" PORTABLE=0 CLIPPY=1 KRUSTFLAGS=-Dwarnings
+}
+
+lint() {
     prepare_kernel
-    say "Running the host tests"
+    need portable rdma peers lint
+    quietly "Checking the format, the scripts and the headers" lint_text
+    quietly "Linting the crates" lint_crates
+    quietly "Linting the module" lint_module
+    is_backports_series || say "Linux $SERIES has no Rust support, so kmod/sys/rust was not linted"
+}
+
+host_tests() {
     # The VM tests' target has `test = false`, so this leaves them out.
     cargo test --locked --workspace --all-features
     with_loom test
-    "$HARNESS/build-errors" "$KDIR"
+    "$HARNESS/build-errors" "$KDIR" "${KERNEL_MAKE[@]}"
+}
+
+test_host() {
+    local message="Running the host tests"
+    prepare_kernel
+    need portable rdma peers
+    quietly "$message" host_tests
+    grep -oE '[0-9]+ passed[;,] [0-9]+ failed' "$(log_for "$message")" |
+        awk '{ passed += $1; failed += $3 } END { print "host:", passed, "passed,", failed, "failed" }'
 }

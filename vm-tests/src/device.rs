@@ -146,6 +146,6 @@ impl Counter {
 
 impl Drop for Counter {
     fn drop(&mut self) {
-        crate::memory::unmap(self.0..self.0 + crate::PAGE);
+        crate::memory::unmap(self.0..self.0 + crate::page_size());
     }
 }

@@ -3,17 +3,26 @@
 //! Everything here panics on failure, a missing device included.
 #![allow(missing_docs)]
 
+pub mod command;
 pub mod device;
 pub mod memory;
 pub mod pin;
 pub mod process;
 pub mod system;
-pub mod userfault;
 
 use std::time::{Duration, Instant};
 
-pub const PAGE: usize = 4096;
-pub const HUGE: usize = 2 << 20;
+pub use ummunotify_selftest::{
+    calls::{huge_size, page_size},
+    userfault,
+};
+
+/// Whether this kernel has the feature or the case `name`, by `vm-tests/not-offered.txt`.
+pub fn is_offered(name: &str) -> bool {
+    let lacks = std::env::var("NOT_OFFERED").expect("not in the test VM");
+    let is_lack = |lack: &str| lack == name || lack.ends_with('/') && name.starts_with(lack);
+    !lacks.split(' ').any(is_lack)
+}
 
 /// Waits for something that another thread or the kernel will do. The limit only turns a hang
 /// into a message.

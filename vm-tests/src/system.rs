@@ -53,8 +53,12 @@ pub fn rmmod() -> nix::Result<()> {
 }
 
 pub fn insmod(parameters: &str) -> nix::Result<()> {
-    // Only the harness's guest sets this, so no test can load the module anywhere else.
-    let file = fs::File::open(std::env::var("UMMUNOTIFY_KO").expect("not in the test VM")).unwrap();
+    load("UMMUNOTIFY_KO", parameters)
+}
+
+fn load(variable: &str, parameters: &str) -> nix::Result<()> {
+    // Only the harness's guest sets these, so no test can load the module anywhere else.
+    let file = fs::File::open(std::env::var(variable).expect("not in the test VM")).unwrap();
     finit_module(file, &CString::new(parameters).unwrap(), ModuleInitFlags::empty())
 }
 
@@ -70,6 +74,13 @@ impl Module {
     pub fn with(parameters: &str) -> Self {
         let module = Self::unloaded();
         insmod(parameters).unwrap();
+        module
+    }
+
+    /// One that reports only unmaps.
+    pub fn with_a_broken_filter() -> Self {
+        let module = Self::unloaded();
+        load("BROKEN_KO", "").unwrap();
         module
     }
 

@@ -2,23 +2,9 @@
 
 use serde_json::{json, Value};
 use serial_test::serial;
-use std::{os::fd::AsFd, os::unix::process::CommandExt, process::Command};
+use std::os::fd::AsFd;
 use ummunotify::Monitor;
-use vm_tests::{memory::*, process::*, system::Module};
-
-const ROOT: u32 = 0;
-const NOBODY: u32 = 65534;
-
-/// Returns the exit status and the output.
-fn run(user: u32, script: &str) -> (i32, String) {
-    let output = Command::new("sh").args(["-c", script]).uid(user).gid(user).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
-}
-
-fn run_json(user: u32, script: &str) -> (i32, Value) {
-    let (status, text) = run(user, &format!("{script} --json"));
-    (status, serde_json::from_str(&text).unwrap())
-}
+use vm_tests::{command::*, memory::*, process::*, system::Module};
 
 /// Checks the doctor's exit status and verdicts, and returns its findings.
 #[track_caller]
@@ -53,10 +39,16 @@ fn the_doctor_says_whether_the_kernel_could_load_the_module() {
     assert!(says(&checks[0]["detail"], "could load") && says(&checks[1]["cure"], "modprobe"));
     assert!(sh("ummunotify status").contains("not loaded"));
 
-    let other_kernel = "unshare -m sh -c 'mount -t tmpfs none /boot && \
-        echo CONFIG_MMU_NOTIFIER=y >/boot/config-$(uname -r) && exec \"$@\"' sh";
-    let checks = doctor(ROOT, other_kernel, (1, ["fail", "fail", "skip", "ok", "skip"]));
-    assert!(says(&checks[0]["detail"], "lacks CONFIG_RUST"));
+    let kernel_with = |option| {
+        format!(
+            "unshare -m sh -c 'mount -t tmpfs none /boot && \
+             echo {option}=y >/boot/config-$(uname -r) && exec \"$@\"' sh"
+        )
+    };
+    doctor(ROOT, &kernel_with("CONFIG_MMU_NOTIFIER"), (1, ["ok", "fail", "skip", "ok", "skip"]));
+    let checks =
+        doctor(ROOT, &kernel_with("CONFIG_RUST"), (1, ["fail", "fail", "skip", "ok", "skip"]));
+    assert!(says(&checks[0]["detail"], "lacks CONFIG_MMU_NOTIFIER"));
 }
 
 #[test]

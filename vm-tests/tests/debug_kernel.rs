@@ -54,7 +54,7 @@ fn each_allocation_fails_in_turn() {
         drop(fd);
 
         // A new file for each turn, so that each reaches the same allocations.
-        for (cookie, allocations) in [(0, 3), (1, 2)] {
+        for (cookie, allocations) in [(0, 2), (1, 1)] {
             let prepare = || {
                 let dev = Dev::open();
                 (0..cookie).for_each(|earlier| dev.register(memory.page(0), earlier).unwrap());
@@ -75,7 +75,7 @@ fn each_allocation_fails_in_turn() {
             };
             let ((), failures) =
                 failing_each(|| dev.borrow().register(memory.page(1), cookie), check);
-            assert!(failures >= allocations, "two nodes, and at first the notifier: {failures}");
+            assert!(failures >= allocations, "the node, and at first the notifier: {failures}");
         }
 
         let dev = Dev::open();

@@ -1,7 +1,7 @@
 //! The tests that need the real module. They are one binary, since the guest starts processes
 //! slowly, and they run one at a time, since they share an address space.
 //!
-//! The harness runs `debug_kernel` and `stock_kernel` only on that kernel, and `soak` on request.
+//! The harness leaves out what `not-offered.txt` lists for a kernel, and runs `soak` on request.
 
 mod abi {
     mod fdinfo;
@@ -23,6 +23,7 @@ mod harm {
 mod integration;
 mod monitor;
 mod races;
+mod selftest;
 mod soak;
 mod stale {
     mod frames;

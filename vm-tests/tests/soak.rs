@@ -1,10 +1,8 @@
 //! The random tester and the races, over and over, for `make soak`.
 
-use crate::{
-    harm::random,
-    races::{race, Racer, Zap},
-};
+use crate::{harm::random, races::passes};
 use std::time::{Duration, Instant, SystemTime};
+use ummunotify_selftest::{pin::Oracle, races::RACES};
 
 #[test]
 fn for_minutes() {
@@ -15,8 +13,8 @@ fn for_minutes() {
         let seed = first + rounds;
         random::one_thread(seed..seed + 1);
         random::many_threads(seed..seed + 1);
-        let zap = [Zap::DontNeed, Zap::HolePunch][rounds as usize % 2];
-        race(zap, [Racer::Register, Racer::Read][rounds as usize / 2 % 2]);
+        let race = RACES[rounds as usize % RACES.len()];
+        passes(race, race.run(&Oracle::ALL));
         rounds += 1;
     }
     println!("{rounds} rounds, with seeds from {first}");

@@ -1,13 +1,13 @@
 //! Tests at full scale, which the debug kernel is too slow for.
 
 use serial_test::serial;
-use vm_tests::{device::*, memory::*, process::*, system, PAGE};
+use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
 /// The harness fails the run on any stall warning.
 #[test]
 fn two_million_regions_register_fire_drain_and_close() {
     const COUNT: usize = 2_000_000;
-    let (memory, dev) = (Mapping::reserve(COUNT * PAGE, PAGE), Dev::open());
+    let (memory, dev) = (Mapping::reserve(COUNT * page_size(), page_size()), Dev::open());
     (0..COUNT).for_each(|page| dev.register(memory.page(page), page as u64).unwrap());
     unmap(memory.range());
     // Keep the allocator out of the hole.
@@ -45,7 +45,7 @@ fn only_the_greedy_cgroup_suffers() {
     let (memory, bystander) = (Mapping::pages(1), Dev::open());
     bystander.register(memory.range(), 1).unwrap();
     let (cgroup, progress) =
-        (system::Cgroup::new("greedy", 8 << 20), Mapping::new(Kind::Memfd, PAGE));
+        (system::Cgroup::new("greedy", 8 << 20), Mapping::new(Kind::Memfd, page_size()));
     fork(|| {
         cgroup.join();
         let dev = Dev::open();
@@ -56,7 +56,7 @@ fn only_the_greedy_cgroup_suffers() {
     })
     .is_killed();
     assert_eq!(cgroup.number("memory.events", "oom_kill "), 1);
-    assert!((10_000..(8 << 20) / 128).contains(&load(progress.start)));
+    assert!((10_000..(8 << 20) / 96).contains(&load(progress.start)));
     bystander.register(memory.range(), 2).unwrap();
     discard(memory.range());
     assert_eq!(bystander.cookies(), [1, 2]);

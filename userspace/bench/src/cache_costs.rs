@@ -5,7 +5,7 @@ use crate::{
     workload::{apart, compare, cost, table, typical, Buffers},
 };
 use std::{hint::black_box, io::Write, ops::Range, path::Path};
-use vm_tests::{system, PAGE};
+use vm_tests::{page_size, system};
 
 /// Instructions for a hit, with the few of the loop around it.
 fn hit(peer: &impl Peer, buffers: &Buffers) -> f64 {
@@ -26,7 +26,7 @@ fn miss(peer: &impl Peer) -> [f64; 2] {
 
 fn row<P: Peer>(name: &str, new: impl Fn(usize) -> P) {
     let [one, many] =
-        [1, 1000].map(|count| apart(|| [hit(&new(2000), &Buffers::real(count, PAGE))])[0]);
+        [1, 1000].map(|count| apart(|| [hit(&new(2000), &Buffers::real(count, page_size()))])[0]);
     let [miss, bare] = apart(|| miss(&new(16)));
     println!("| {name} | {one:.0} | {many:.0} | {miss:.0} | {bare:.0} | {:.3}× |", miss / bare);
 }
@@ -51,7 +51,7 @@ pub fn by_size(data: &Path) {
     table("The gain by buffer size (instructions)", &["KiB", "no cache", "hit", "gain"]);
     let mut data = std::fs::File::create(data).unwrap();
     let cache = ours(soft_roce(), 1).build().unwrap();
-    for size in (0..8).map(|step| PAGE << (2 * step)) {
+    for size in (0..8).map(|step| page_size() << (2 * step)) {
         let buffers = Buffers::real(1, size);
         let (uncached, cached) =
             (typical(2, || bare(cache.backend(), buffers.get(0))), hit(&cache, &buffers));
@@ -74,8 +74,10 @@ pub fn by_count() {
                 [user as f64, cgroup.number("memory.stat", "slab_unreclaimable ") as f64]
             };
             // Four pages in every five, so that most entries need two slots of the table.
-            let (cache, mut buffers) =
-                (ours(NoOp, count).build().unwrap(), Buffers::imaginary(count + 500, 4 * PAGE));
+            let (cache, mut buffers) = (
+                ours(NoOp, count).build().unwrap(),
+                Buffers::imaginary(count + 500, 4 * page_size()),
+            );
             buffers.count = count;
             let before = usage();
             let hit = hit(&cache, &buffers);

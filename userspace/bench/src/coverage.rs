@@ -5,9 +5,9 @@ use crate::{
     workload::{apart, table},
 };
 use std::{ffi::c_void, ops::Range, time::Duration};
-use vm_tests::{memory::*, pin::Pin, process::in_child, PAGE};
+use vm_tests::{memory::*, page_size, pin::Pin, process::in_child};
 
-const SIZE: usize = 16 * PAGE;
+const SIZE: usize = 64 << 10;
 
 /// Looks a range up, lets the action replace it, and says whether the cache noticed.
 type Probe<'a> = &'a dyn Fn(Range<usize>, &dyn Fn()) -> bool;
@@ -32,7 +32,7 @@ fn on(kind: Kind, probe: Probe<'_>, action: impl Fn(&Mapping)) -> bool {
 fn freed(probe: Probe<'_>) -> bool {
     // SAFETY: It has no preconditions.
     let buffer = unsafe { libc::malloc(64 << 20) };
-    let start = buffer.addr().next_multiple_of(PAGE);
+    let start = buffer.addr().next_multiple_of(page_size());
     probe(start..start + SIZE, &|| {
         // SAFETY: The probe acts once, and the buffer is ours.
         unsafe { libc::free(buffer) };
@@ -59,7 +59,7 @@ const WAYS: [Way; 14] = [
         on(Kind::Anonymous, probe, |memory| replace(memory.range()))
     }),
     ("`mremap` onto it", |probe| {
-        let source = Mapping::pages(SIZE / PAGE);
+        let source = Mapping::pages(SIZE / page_size());
         on(Kind::Anonymous, probe, |memory| remap(source.range(), memory.range(), 0).unwrap())
     }),
     ("`MADV_DONTNEED`", |probe| on(Kind::Anonymous, probe, |memory| discard(memory.range()))),
@@ -73,23 +73,23 @@ const WAYS: [Way; 14] = [
         on(Kind::Memfd, probe, |memory| advise(memory.range(), libc::MADV_REMOVE).unwrap())
     }),
     ("`MADV_GUARD_INSTALL`", |probe| {
-        on(Kind::Anonymous, probe, |memory| guard_and_release(memory.range()))
+        on(Kind::Anonymous, probe, |memory| guard_and_release(memory.range()).unwrap())
     }),
     ("`shmdt`", |probe| {
         on(Kind::SystemV, probe, |memory| {
-            detach_segment(memory.start);
+            detach_segment(memory.start).unwrap();
             refill(memory.range());
         })
     }),
     ("`shmat` with `SHM_REMAP`", |probe| {
-        on(Kind::Anonymous, probe, |memory| attach_segment(memory.range()))
+        on(Kind::Anonymous, probe, |memory| attach_segment(memory.range()).unwrap())
     }),
-    ("hole punch", |probe| on(Kind::Memfd, probe, Mapping::punch)),
+    ("hole punch", |probe| on(Kind::Memfd, probe, |memory| memory.punch().unwrap())),
     ("hole punch by another process", |probe| {
-        on(Kind::Memfd, probe, |memory| in_child(|| memory.punch()))
+        on(Kind::Memfd, probe, |memory| in_child(|| memory.punch().unwrap()))
     }),
     ("truncation by another process", |probe| {
-        on(Kind::Memfd, probe, |memory| in_child(|| memory.truncate_and_regrow()))
+        on(Kind::Memfd, probe, |memory| in_child(|| memory.truncate_and_regrow().unwrap()))
     }),
 ];
 
@@ -104,7 +104,7 @@ fn observe<P: Peer>(new: impl Fn() -> P) -> [f64; WAYS.len()] {
             action();
             // Time for a monitor's thread to run.
             std::thread::sleep(Duration::from_millis(50));
-            assert!(!pin.is_fresh(range.start), "the action really replaced the page");
+            assert!(!pin.is_fresh(), "the action really replaced the page");
             peer.identity(range) != before
         };
         WAYS.map(|(_, way)| match (way(&probe), cached.get()) {

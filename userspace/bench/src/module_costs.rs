@@ -2,7 +2,7 @@
 
 use crate::workload::{apart, cost, table, typical};
 use std::{hint::black_box, ops::Range};
-use vm_tests::{device::*, memory::*, system, userfault::*, HUGE, PAGE};
+use vm_tests::{device::*, huge_size, memory::*, page_size, system, userfault::*};
 
 /// Watches every other page of `memory`, under even cookies.
 fn watch(memory: &Mapping, count: usize) -> Dev {
@@ -16,7 +16,7 @@ pub fn register() {
     let title = format!("REGISTER and UNREGISTER (null system calls, of {null:.0} instructions)");
     table(&title, &["regions", "in turn", "64 of one, then 64 of the other"]);
     for count in [10, 100_000, 1_000_000] {
-        let memory = Mapping::reserve(2 * count * PAGE, HUGE);
+        let memory = Mapping::reserve(2 * count * page_size(), huge_size());
         let (dev, mut rng) = (watch(&memory, count), fastrand::Rng::with_seed(1));
         // Both the addresses and the cookies fall among the others, at random.
         let pages: Vec<usize> = (0..64).map(|_| 2 * rng.usize(..count) + 1).collect();
@@ -46,7 +46,7 @@ fn churn<S>(
     after: impl Fn(&S, Range<usize>),
 ) -> f64 {
     let [cost] = apart(|| {
-        let memory = Mapping::reserve(2 * REGIONS * PAGE, HUGE);
+        let memory = Mapping::reserve(2 * REGIONS * page_size(), huge_size());
         pages.iter().for_each(|&page| replace(memory.page(page)));
         let state = setup(&memory);
         let cost_of = |page: Range<usize>| {
@@ -70,7 +70,7 @@ pub fn unmap_and_remap() {
     let unwatched: &[usize] = &Vec::from_iter(watched.iter().map(|page| page + 1));
     let ours = |memory: &Mapping| watch(memory, REGIONS);
     let elsewhere = |_: &Mapping| {
-        let other = Mapping::reserve(2 * REGIONS * PAGE, HUGE);
+        let other = Mapping::reserve(2 * REGIONS * page_size(), huge_size());
         (ours(&other), other)
     };
     let read = |dev: &Dev, _| {
@@ -79,10 +79,10 @@ pub fn unmap_and_remap() {
     };
     // An unmap waits for the reader, and ends the watch, which must then be made again.
     let userfault = |memory: &Mapping| {
-        let faults: &Userfault = Box::leak(Box::new(Userfault::for_unmaps()));
-        watched.iter().for_each(|&page| faults.watch_for_unmap(memory.page(page)));
+        let faults: &Userfault = Box::leak(Box::new(Userfault::for_unmaps().unwrap()));
+        watched.iter().for_each(|&page| faults.watch_for_unmap(memory.page(page)).unwrap());
         std::thread::spawn(|| loop {
-            faults.wait_for_message();
+            faults.wait_for_message().unwrap();
         });
         faults
     };
@@ -96,7 +96,7 @@ pub fn unmap_and_remap() {
         ("watched, event read each time", churn(watched, ours, read)),
         (
             "userfaultfd with a reader thread",
-            churn(watched, userfault, |faults, page| faults.watch_for_unmap(page)),
+            churn(watched, userfault, |faults, page| faults.watch_for_unmap(page).unwrap()),
         ),
     ] {
         println!("| {name} | {cost:.0} | {:.3}× |", cost / floor);
@@ -109,7 +109,7 @@ pub fn identical_watches() {
     let columns = ["hit since the last read", "no watch", "1,000,000 identical watches"];
     table("One shared file page under many watches (instructions)", &columns);
     let [without, with] = [0, 1_000_000].map(|count| {
-        let (memory, dev) = (Mapping::new(Kind::Memfd, PAGE), Dev::open());
+        let (memory, dev) = (Mapping::new(Kind::Memfd, page_size()), Dev::open());
         (0..count).for_each(|cookie| dev.register(memory.range(), cookie).unwrap());
         let reclaim = || {
             store(memory.start, 1);

@@ -9,7 +9,7 @@ use std::sync::{
     Barrier,
 };
 use ummunotify::{Cache, Simulator};
-use vm_tests::PAGE;
+use vm_tests::page_size;
 
 const CALLS: usize = 1_000_000;
 
@@ -40,10 +40,10 @@ pub fn run() {
         &["entries", "ummunotify", "UCX", "UCX / ours"],
     );
     let cases = [
-        ("1", 1, PAGE),
-        ("1,000", 1000, PAGE),
-        ("100,000", 100_000, PAGE),
-        ("1,000,000", 1_000_000, PAGE),
+        ("1", 1, page_size()),
+        ("1,000", 1000, page_size()),
+        ("100,000", 100_000, page_size()),
+        ("1,000,000", 1_000_000, page_size()),
         ("1,000 of 1 MiB, random offsets", 1000, 1 << 20),
     ];
     for (name, count, size) in cases {
@@ -51,7 +51,7 @@ pub fn run() {
             (Buffers::imaginary(count, size), cache(), Ucx::new(NoOp, usize::MAX));
         buffers.fill(&cache);
         buffers.fill(&ucx);
-        let keys = buffers.keys(CALLS, size > PAGE, 0, 1);
+        let keys = buffers.keys(CALLS, size > page_size(), 0, 1);
         let [we, they] = compare([&|| keys.hits(&cache), &|| keys.hits(&ucx)]);
         assert_eq!(cache.stats().misses, count as u64, "every timed get was a hit");
         println!("| {name} | {we:.1} | {they:.1} | {:.1}× |", they / we);
@@ -61,7 +61,7 @@ pub fn run() {
     let [floor] = compare([&|| 2.0 * cost(CALLS, update)]);
     println!("\nTwo atomic updates alone: {floor:.1} ns.");
 
-    let buffers = Buffers::imaginary(1000, PAGE);
+    let buffers = Buffers::imaginary(1000, page_size());
     let (one, other, ucx) = (cache(), cache(), Ucx::new(NoOp, usize::MAX));
     [&one, &other].into_iter().for_each(|cache| buffers.fill(cache));
     buffers.fill(&ucx);

@@ -2,7 +2,7 @@
 
 use crate::peers::Peer;
 use std::{ops::Range, time::Instant};
-use vm_tests::{memory::*, HUGE, PAGE};
+use vm_tests::{huge_size, memory::*, page_size};
 
 /// Buffers of one size, with a page between each two so that no cache merges them.
 pub struct Buffers {
@@ -14,16 +14,16 @@ pub struct Buffers {
 impl Buffers {
     /// Address space only, for a backend that does nothing.
     pub fn imaginary(count: usize, size: usize) -> Self {
-        Self { memory: Mapping::reserve(count * (size + PAGE), HUGE), count, size }
+        Self { memory: Mapping::reserve(count * (size + page_size()), huge_size()), count, size }
     }
 
     pub fn real(count: usize, size: usize) -> Self {
-        Self { memory: Mapping::pages(count * (size + PAGE) / PAGE), count, size }
+        Self { memory: Mapping::pages(count * (size + page_size()) / page_size()), count, size }
     }
 
     #[inline(always)]
     pub fn get(&self, index: usize) -> Range<usize> {
-        let start = self.memory.start + index * (self.size + PAGE);
+        let start = self.memory.start + index * (self.size + page_size());
         start..start + self.size
     }
 
@@ -90,7 +90,7 @@ pub fn table(title: &str, columns: &[&str]) {
 
 /// Runs `body` in a process of its own, since the peers patch libc and a notifier is for good.
 pub fn apart<const N: usize>(body: impl FnOnce() -> [f64; N]) -> [f64; N] {
-    let results = Mapping::new(Kind::Memfd, PAGE);
+    let results = Mapping::new(Kind::Memfd, page_size());
     vm_tests::process::in_child(|| {
         (0..)
             .zip(body())

@@ -73,22 +73,21 @@ pub fn examine() -> Report {
 }
 
 fn check_kernel(release: &str, loaded: bool) -> Finding {
-    const BETTER: &str = "boot a kernel with Rust support, such as Debian 13's from backports";
     if loaded {
         return ok(format!("Linux {release}"));
     }
     let (major, minor) = kernel::OLDEST;
-    match kernel::missing_options(release) {
+    match kernel::has_mmu_notifiers(release) {
         None => warn(
             format!("cannot tell whether Linux {release} could load the module"),
-            "look for CONFIG_RUST=y and CONFIG_MMU_NOTIFIER=y in its configuration",
+            "look for CONFIG_MMU_NOTIFIER=y in its configuration",
         ),
-        Some(missing) if !missing.is_empty() => {
-            let missing = missing.join(" and ");
-            fail(format!("Linux {release} cannot load the module: it lacks {missing}"), BETTER)
-        }
+        Some(false) => fail(
+            format!("Linux {release} cannot load the module: it lacks CONFIG_MMU_NOTIFIER"),
+            "boot a kernel that has it, as distributions' own kernels do",
+        ),
         Some(_) if kernel::series(release).is_some_and(|series| series < kernel::OLDEST) => warn(
-            format!("Linux {release} has Rust support, but the module may not build for it"),
+            format!("the module may not build for Linux {release}"),
             format!("use Linux {major}.{minor} or later"),
         ),
         Some(_) => ok(format!("Linux {release} could load the module")),
@@ -119,7 +118,7 @@ fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
     fail(detail, cure)
 }
 
-/// The parameters of a Rust module are not in sysfs.
+/// The module's parameters are not in sysfs.
 fn max_regions(monitor: &Monitor) -> Option<u64> {
     let fdinfo = fs::read_to_string(format!("/proc/self/fdinfo/{}", monitor.as_raw_fd())).ok()?;
     fdinfo.lines().find_map(|line| line.strip_prefix("ummunotify-max-regions:\t")?.parse().ok())

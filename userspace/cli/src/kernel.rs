@@ -2,12 +2,8 @@
 
 use std::{fs, path::Path};
 
-/// Each option that the module needs, and the start of a symbol that exists only with it.
-const NEEDS: [(&str, &str); 2] =
-    [("CONFIG_RUST", "_RN"), ("CONFIG_MMU_NOTIFIER", "mmu_notifier_register")];
-
 /// The oldest series that the module is tested on.
-pub const OLDEST: (u32, u32) = (7, 2);
+pub const OLDEST: (u32, u32) = (5, 10);
 
 fn read(path: &str) -> Option<String> {
     fs::read_to_string(path).ok()
@@ -39,47 +35,25 @@ pub fn demands_signatures() -> bool {
         || read("/sys/kernel/security/lockdown").is_some_and(|modes| !modes.contains("[none]"))
 }
 
-/// The needed options that the kernel lacks, or `None` if there is no way to tell.
-pub fn missing_options(release: &str) -> Option<Vec<&'static str>> {
+/// Whether the kernel has `CONFIG_MMU_NOTIFIER`, or `None` if there is no way to tell.
+pub fn has_mmu_notifiers(release: &str) -> Option<bool> {
     let configs = [
         format!("/boot/config-{release}"),
         format!("/lib/modules/{release}/config"),
         format!("/lib/modules/{release}/build/.config"),
     ];
     match configs.iter().find_map(|path| read(path)) {
-        Some(config) => Some(missing_from_config(&config)),
+        Some(config) => Some(config.lines().any(|line| line == "CONFIG_MMU_NOTIFIER=y")),
         // A container or a diskless node may have none of those files.
-        None => read("/proc/kallsyms").filter(|text| !text.is_empty()).map(missing_from_symbols),
+        None => read("/proc/kallsyms")
+            .filter(|symbols| !symbols.is_empty())
+            .map(|symbols| symbols.contains(" mmu_notifier_register\n")),
     }
-}
-
-fn missing_from_config(config: &str) -> Vec<&'static str> {
-    let has = |option: &str| config.lines().any(|line| line.strip_suffix("=y") == Some(option));
-    NEEDS.iter().filter(|(option, _)| !has(option)).map(|&(option, _)| option).collect()
-}
-
-fn missing_from_symbols(symbols: String) -> Vec<&'static str> {
-    let has = |prefix: &str| symbols.contains(&format!(" {prefix}"));
-    NEEDS.iter().filter(|(_, prefix)| !has(prefix)).map(|&(option, _)| option).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn options_are_matched_whole() {
-        let config =
-            "CONFIG_RUST_IS_AVAILABLE=y\n# CONFIG_RUST is not set\nCONFIG_MMU_NOTIFIER=y\n";
-        assert_eq!(missing_from_config(config), ["CONFIG_RUST"]);
-        assert!(missing_from_config("CONFIG_RUST=y\nCONFIG_MMU_NOTIFIER=y").is_empty());
-    }
-
-    #[test]
-    fn symbols_stand_in_for_the_configuration() {
-        assert_eq!(missing_from_symbols("0 T mmu_notifier_register\n".into()), ["CONFIG_RUST"]);
-        assert_eq!(missing_from_symbols("0 T _RNvCs1_6kernel\n".into()), ["CONFIG_MMU_NOTIFIER"]);
-    }
 
     #[test]
     fn a_release_has_a_series() {

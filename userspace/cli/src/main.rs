@@ -2,6 +2,7 @@
 
 mod doctor;
 mod kernel;
+mod selftest;
 mod status;
 
 use clap::{Parser, Subcommand};
@@ -26,6 +27,8 @@ struct Arguments {
 enum Command {
     /// Check that this user can use the module; exit with 1 if not
     Doctor,
+    /// Prove on this kernel that no replaced page goes unreported; exit with 1 if one does
+    Selftest,
     /// List the processes that have the device open
     Status,
 }
@@ -44,6 +47,10 @@ fn run(Arguments { command, json }: Arguments) -> io::Result<bool> {
         Command::Doctor => {
             let report = doctor::examine();
             print(&report, json).map(|()| report.healthy)
+        }
+        Command::Selftest => {
+            let report = selftest::run();
+            print(&report, json).map(|()| report.passed)
         }
         Command::Status => print(&status::survey()?, json).map(|()| true),
     }

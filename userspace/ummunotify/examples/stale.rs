@@ -54,7 +54,9 @@ impl Sender {
 fn run(name: &str, monitor: Option<Monitor>) -> Result<bool, Box<dyn Error>> {
     let (socket, mut receiver) = UnixStream::pair()?;
     let mut sender = Sender { ring: IoUring::new(2)?, socket, monitor, cached: None };
-    sender.ring.submitter().register_buffers_sparse(1)?;
+    let empty = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+    // SAFETY: An empty slot exposes no memory.
+    unsafe { sender.ring.submitter().register_buffers(&[empty])? };
 
     let mut address = ptr::null_mut();
     let mut intact = true;

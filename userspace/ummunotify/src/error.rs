@@ -96,11 +96,10 @@ impl Error {
             Self::Forked => libc::EBADF,
             Self::Reentered => libc::EDEADLK,
             Self::Backend(source) | Self::Os { source, .. } => {
-                let out_of_memory = source.kind() == io::ErrorKind::OutOfMemory;
-                source.raw_os_error().unwrap_or(if out_of_memory {
-                    libc::ENOMEM
-                } else {
-                    libc::EIO
+                source.raw_os_error().unwrap_or(match source.kind() {
+                    io::ErrorKind::OutOfMemory => libc::ENOMEM,
+                    io::ErrorKind::Unsupported => libc::EOPNOTSUPP,
+                    _ => libc::EIO,
                 })
             }
         }

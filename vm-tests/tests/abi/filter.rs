@@ -1,8 +1,9 @@
-use nix::sys::memfd::MFdFlags;
 use serial_test::serial;
-use vm_tests::{device::*, memory::*, pin::Pin, process::*, system, HUGE, PAGE};
+use vm_tests::{device::*, huge_size, memory::*, page_size, pin::Pin, process::*, system};
 
-const PUD: usize = 1 << 30;
+fn pud_size() -> usize {
+    huge_size() / page_size() * huge_size()
+}
 
 #[test]
 fn d5_mprotect_fork_and_soft_dirty_are_silent() {
@@ -20,7 +21,7 @@ fn d5_mprotect_fork_and_soft_dirty_are_silent() {
         action();
         assert!(dev.info("hits-filtered") > filtered);
     }
-    assert!(pin.is_fresh(memory.start));
+    assert!(pin.is_fresh());
     assert_eq!(dev.counter(), 0);
 }
 
@@ -39,9 +40,12 @@ fn a_copy_on_write_after_fork_is_reported() {
 
 #[test]
 fn mprotect_is_reported_only_over_a_whole_aligned_pud() {
-    for (from, to, reported) in [(0, PUD, true), (0, PUD - PAGE, false), (PAGE, PUD + HUGE, false)]
-    {
-        let (memory, dev) = (Mapping::reserve(2 * PUD, PUD), Dev::open());
+    for (from, to, reported) in [
+        (0, pud_size(), true),
+        (0, pud_size() - page_size(), false),
+        (page_size(), pud_size() + huge_size(), false),
+    ] {
+        let (memory, dev) = (Mapping::reserve(2 * pud_size(), pud_size()), Dev::open());
         let range = memory.start + from..memory.start + to;
         map(range.clone(), READ_WRITE, ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE, None)
             .unwrap();
@@ -58,8 +62,8 @@ fn mprotect_is_reported_only_over_a_whole_aligned_pud() {
 #[serial]
 fn mprotect_that_drops_shared_hugetlb_tables_is_reported() {
     system::provide_huge_pages();
-    let (mut memory, dev) = (Mapping::reserve(PUD, PUD), Dev::open());
-    memory.file = Some(memfd(PUD, MFdFlags::MFD_HUGETLB));
+    let (mut memory, dev) = (Mapping::reserve(pud_size(), pud_size()), Dev::open());
+    memory.file = Some(memfd(pud_size(), libc::MFD_HUGETLB).unwrap());
     let flags = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_NORESERVE;
     map(memory.range(), READ_WRITE, flags, memory.file.as_ref()).unwrap();
     store(memory.start, 1);
@@ -71,11 +75,11 @@ fn mprotect_that_drops_shared_hugetlb_tables_is_reported() {
     dev.register(memory.page(0), 1).unwrap();
     let pin = Pin::new(memory.page(0));
 
-    protect(memory.page(0).start..memory.start + PUD, libc::PROT_READ).unwrap();
+    protect(memory.page(0).start..memory.start + pud_size(), libc::PROT_READ).unwrap();
     assert_eq!(frame(memory.start), None, "the shared table was dropped");
     assert_eq!(dev.cookies(), [1]);
     protect(memory.range(), READ_WRITE).unwrap();
-    in_child(|| memory.punch());
+    in_child(|| memory.punch().unwrap());
     sharer.kill();
-    assert!(!pin.is_fresh(memory.start));
+    assert!(!pin.is_fresh());
 }

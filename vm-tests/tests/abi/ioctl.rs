@@ -1,6 +1,6 @@
 use nix::errno::Errno::{EAGAIN, EFAULT, EINVAL, ENOSPC, ENOTTY};
 use serial_test::serial;
-use vm_tests::{device::*, memory::*, system, PAGE};
+use vm_tests::{device::*, memory::*, page_size, system};
 
 #[test]
 fn features_are_exchanged_once_and_first() {
@@ -87,8 +87,8 @@ fn unregister_drops_the_event_and_frees_the_cookie() {
 #[test]
 fn each_bad_request_has_its_errno() {
     let dev = Dev::open();
-    dev.register(0..PAGE, 1).unwrap();
-    assert_eq!(dev.register(PAGE..2 * PAGE, 1), Err(EINVAL));
+    dev.register(0..page_size(), 1).unwrap();
+    assert_eq!(dev.register(page_size()..2 * page_size(), 1), Err(EINVAL));
     assert_eq!(dev.unregister(2), Err(EINVAL));
     assert_eq!(dev.request(RegisterIoctl { start: 2, end: 1, ..Default::default() }), Err(EINVAL));
     for start in [1 << 56, 1 << 63, usize::MAX] {

@@ -1,22 +1,22 @@
 use libc::{MAP_PRIVATE, MAP_SHARED, PROT_READ};
 use nix::errno::Errno;
 use std::os::unix::fs::FileExt;
-use vm_tests::{device::*, memory::*, PAGE};
+use vm_tests::{device::*, memory::*, page_size};
 
 #[test]
 fn only_one_shared_page_at_offset_0_maps() {
     let dev = Dev::open();
     let map = |len, flags, offset| Counter::map(&dev.file, len, PROT_READ, flags, offset).map(drop);
-    assert_eq!(map(PAGE, MAP_SHARED, 0), Ok(()));
-    assert_eq!(map(PAGE + 1, MAP_SHARED, 0), Err(Errno::EINVAL));
-    assert_eq!(map(8, MAP_SHARED, PAGE as i64), Err(Errno::EINVAL));
+    assert_eq!(map(page_size(), MAP_SHARED, 0), Ok(()));
+    assert_eq!(map(page_size() + 1, MAP_SHARED, 0), Err(Errno::EINVAL));
+    assert_eq!(map(8, MAP_SHARED, page_size() as i64), Err(Errno::EINVAL));
     assert_eq!(map(8, MAP_PRIVATE, 0), Err(Errno::EINVAL));
 }
 
 #[test]
 fn it_never_becomes_writable_or_larger() {
     let dev = Dev::open();
-    let page = dev.page.0..dev.page.0 + PAGE;
+    let page = dev.page.0..dev.page.0 + page_size();
     assert_eq!(Counter::map(&dev.file, 8, READ_WRITE, MAP_SHARED, 0), Err(Errno::EACCES));
     assert_eq!(protect(page.clone(), READ_WRITE), Err(Errno::EACCES));
     let as_debugger = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
@@ -33,7 +33,7 @@ fn it_survives_dontneed_and_close() {
     let Dev { file, page } = dev;
     assert_eq!(page.get(), 1);
     drop(file);
-    discard(page.0..page.0 + PAGE);
+    discard(page.0..page.0 + page_size());
     assert_eq!(page.get(), 1);
 }
 
@@ -48,5 +48,5 @@ fn the_counter_grows_once_per_quiet_region_and_the_rest_is_zero() {
     dev.read(1).unwrap();
     discard(memory.range());
     assert_eq!(dev.counter(), 4);
-    assert!((8..PAGE).step_by(8).all(|offset| load(dev.page.0 + offset) == 0));
+    assert!((8..page_size()).step_by(8).all(|offset| load(dev.page.0 + offset) == 0));
 }

@@ -95,7 +95,11 @@ fn a_passed_descriptor_gets_ebadf() {
 }
 
 #[test]
-fn a_c_client_works_as_64_and_32_bit() {
+fn a_c_client_works() {
     assert_eq!(sh("client64"), "ok 64\n");
+}
+
+#[test]
+fn a_32_bit_client_works() {
     assert_eq!(sh("client32"), "ok 32\n");
 }

@@ -1,5 +1,5 @@
 use nix::errno::Errno::{EAGAIN, EFAULT, EINVAL};
-use vm_tests::{device::*, memory::*, userfault::*, PAGE};
+use vm_tests::{device::*, memory::*, page_size, userfault::*};
 
 /// A device with each of `count` pages registered under its number.
 fn watched(dev: Dev, count: usize) -> (Mapping, Dev) {
@@ -79,8 +79,8 @@ fn a_short_or_bad_buffer_loses_nothing() {
     assert_eq!(dev.read_at(buffer.start, 0), Err(EINVAL));
     assert_eq!(dev.read_at(BAD_POINTER, 64), Err(EFAULT));
     // The second event straddles the end of the mapping.
-    assert_eq!(dev.read_at(buffer.start + PAGE - 48, 96), Ok(32));
-    assert_eq!(load(buffer.start + PAGE - 24), 0, "the oldest cookie comes first");
+    assert_eq!(dev.read_at(buffer.start + page_size() - 48, 96), Ok(32));
+    assert_eq!(load(buffer.start + page_size() - 24), 0, "the oldest cookie comes first");
     assert_eq!(dev.read(1).unwrap(), [inval(1, memory.page(1), EVENT_FLAG_HINT)]);
     assert_eq!(dev.read_at(BAD_POINTER, 32), Err(EFAULT));
     assert_eq!(dev.read(2).unwrap(), [Event::last(2)]);
@@ -90,12 +90,12 @@ fn a_short_or_bad_buffer_loses_nothing() {
 #[test]
 fn a_failed_copy_merges_with_a_newer_hit_and_keeps_its_place() {
     let (memory, dev) = watched(Dev::with_reasons(), 2);
-    let buffer = Mapping::new(Kind::Anonymous, PAGE);
-    let faults = Userfault::over(buffer.range());
+    let buffer = Mapping::new(Kind::Anonymous, page_size());
+    let faults = Userfault::over(buffer.range()).unwrap();
     discard(memory.range());
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| dev.read_at(buffer.start, 32));
-        faults.wait_for_message();
+        faults.wait_for_message().unwrap();
         // Neither of these waits for the stalled reader.
         assert!(dev.is_readable() && dev.info("pending") == 1);
         replace(memory.page(0));

@@ -5,7 +5,7 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     sync::atomic::{AtomicUsize, Ordering},
 };
-use vm_tests::{memory::*, process::*, PAGE};
+use vm_tests::{memory::*, page_size, process::*};
 
 /// The page that every allocation and every free discards, if it is not 0.
 static VICTIM: AtomicUsize = AtomicUsize::new(0);
@@ -15,7 +15,7 @@ struct Purging;
 fn purge() {
     let page = VICTIM.load(Ordering::Relaxed);
     if page != 0 {
-        discard(page..page + PAGE);
+        discard(page..page + page_size());
     }
 }
 

@@ -5,6 +5,7 @@ mod fallback;
 mod fork;
 mod pins;
 mod stock_kernel;
+#[cfg(feature = "verbs")]
 mod verbs;
 
 use std::ops::Range;
@@ -29,7 +30,7 @@ impl Rig {
         options: impl FnOnce(Builder<FixedBuffers>) -> Builder<FixedBuffers>,
     ) -> Self {
         let ring = Ring::default();
-        let builder = Cache::builder(FixedBuffers::new(ring.ring.clone(), slots).unwrap());
+        let builder = Cache::builder(FixedBuffers::new(ring.ring(), slots).unwrap());
         Self { cache: options(builder.policy(Policy::Required)).build().unwrap(), ring }
     }
 

@@ -1,7 +1,7 @@
 use super::*;
 use nix::sys::resource::{setrlimit, Resource};
 use ummunotify::Error;
-use vm_tests::{device::is_readable, eventually, memory::*, process::*, HUGE, PAGE};
+use vm_tests::{device::is_readable, eventually, huge_size, memory::*, page_size, process::*};
 
 #[test]
 fn c1_a_held_handle_survives_dontneed() {
@@ -15,11 +15,11 @@ fn c1_a_held_handle_survives_dontneed() {
         assert_eq!(rig.ring.load(old.index(), memory.start), value);
         assert_eq!(rig.cache.stats().invalidations.replaced, 1);
         drop(old);
-        assert_eq!(pinned_bytes() - baseline, 32 * PAGE);
+        assert_eq!(pinned_bytes() - baseline, 32 * page_size());
         drop(clone);
         assert_eq!(
             (pinned_bytes() - baseline, rig.cache.stats().pinned_bytes),
-            (16 * PAGE, 16 * PAGE)
+            (16 * page_size(), 16 * page_size())
         );
     });
 }
@@ -136,14 +136,14 @@ fn a_full_table_evicts_and_retries() {
     (0..9).for_each(|page| drop(rig.get(memory.page(page))));
     assert_eq!(rig.cache.stats().evictions, 7);
     for slots in [0, 16_385] {
-        assert!(FixedBuffers::new(Ring::default().ring, slots).is_err());
+        assert!(FixedBuffers::new(Ring::default().ring(), slots).is_err());
     }
     Rig::with(16_384, |b| b).get(memory.range());
 }
 
 #[test]
 fn a_pin_that_breaks_copy_on_write_is_cached_on_the_second_try() {
-    let (memory, rig) = (Mapping::new(Kind::PrivateFile, PAGE), Rig::new());
+    let (memory, rig) = (Mapping::new(Kind::PrivateFile, page_size()), Rig::new());
     load(memory.start);
     assert!(rig.get(memory.range()).is_cached());
     assert_eq!(rig.cache.stats().registrations, 2);
@@ -151,8 +151,8 @@ fn a_pin_that_breaks_copy_on_write_is_cached_on_the_second_try() {
 
 #[test]
 fn alignment_widens_where_the_mapping_allows() {
-    let rig = Rig::with(4, |b| b.alignment(HUGE));
-    let (arena, small) = (Mapping::new(Kind::Thp, HUGE), Mapping::pages(4));
+    let rig = Rig::with(4, |b| b.alignment(huge_size()));
+    let (arena, small) = (Mapping::new(Kind::Thp, huge_size()), Mapping::pages(4));
     assert_eq!(rig.get(arena.page(7)).registered_range(), arena.range());
     assert_eq!(rig.get(small.page(1)).registered_range(), small.page(1));
 }

@@ -5,7 +5,7 @@ mod link;
 
 use super::*;
 use ummunotify::backend::verbs::Verbs;
-use vm_tests::{memory::*, process::*, PAGE};
+use vm_tests::{memory::*, page_size, process::*};
 
 /// A queue pair that is connected to itself.
 struct Loop {
@@ -38,7 +38,7 @@ impl Loop {
 
 #[test]
 fn c6_read_only_memory_can_be_sent_and_stays_fresh() {
-    let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, PAGE), Loop::new());
+    let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
     assert!(try_get(&rdma.cache, memory.range(), Access::WRITE).is_err());

@@ -2,11 +2,11 @@
 
 use serial_test::serial;
 use std::sync::atomic::{AtomicU64, Ordering};
-use vm_tests::{device::*, memory::*, process::*, system, PAGE};
+use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
 #[test]
 fn d6_untouched_pages_and_a_stack_can_be_touched() {
-    let (memory, dev) = (Mapping::new(Kind::Anonymous, 64 * PAGE), Dev::open());
+    let (memory, dev) = (Mapping::new(Kind::Anonymous, 64 * page_size()), Dev::open());
     dev.register(memory.range(), 1).unwrap();
     assert_eq!(frame(memory.start), None, "watching touches nothing");
     (0..64).for_each(|page| store(memory.page(page).start, 1));
@@ -27,7 +27,7 @@ fn d7_calls_on_unfaulted_buffers_during_unmaps_and_reclaim() {
     system::provide_swap();
     let (memory, buffer, dev) = (Mapping::pages(4), Mapping::pages(1), Dev::open());
     // A file page keeps its contents when it is unmapped.
-    let request = Mapping::new(Kind::Memfd, PAGE);
+    let request = Mapping::new(Kind::Memfd, page_size());
     for (index, word) in [memory.start, memory.page(0).end, 1].into_iter().enumerate() {
         store(request.start + 8 * index, word as u64);
     }
@@ -47,7 +47,7 @@ fn d7_calls_on_unfaulted_buffers_during_unmaps_and_reclaim() {
             dev.ioctl(REGISTER_REGION, request.start).unwrap();
             discard(buffer.range());
             discard(memory.page(0));
-            let bytes = dev.read_at(buffer.start, PAGE).unwrap();
+            let bytes = dev.read_at(buffer.start, page_size()).unwrap();
             let mut events = (buffer.start..buffer.start + bytes).step_by(32);
             assert!(events.any(|event| load(event) as u32 == 0 && load(event + 24) == 1));
             discard(request.range());
@@ -76,7 +76,7 @@ fn a_signal_storm_never_fails_register() {
 #[test]
 fn a_storm_of_stops_never_fails_register() {
     use nix::sys::signal::{kill, Signal};
-    let done = Mapping::new(Kind::Memfd, PAGE);
+    let done = Mapping::new(Kind::Memfd, page_size());
     let child = fork(|| {
         let memory = Mapping::pages(400);
         (0..400).step_by(2).for_each(|page| protect(memory.page(page), libc::PROT_READ).unwrap());
@@ -98,7 +98,7 @@ fn calls_never_sleep_for_32_threads_that_discard_other_memory() {
         let discards = AtomicU64::new(0);
         let noise = |index: usize| {
             let range = others.span(index * 16..index * 16 + 16);
-            range.clone().step_by(PAGE).for_each(|page| store(page, 1));
+            range.clone().step_by(page_size()).for_each(|page| store(page, 1));
             discard(range);
             discards.fetch_add(1, Ordering::Relaxed);
         };

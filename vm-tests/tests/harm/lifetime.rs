@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use serial_test::serial;
 use std::{thread, time::Duration};
-use vm_tests::{device::*, eventually, memory::*, process::*, system, userfault::*, PAGE};
+use vm_tests::{device::*, eventually, memory::*, page_size, process::*, system, userfault::*};
 
 /// Keeps threads inside every call and wait of the module. Sets the word at `ready` once it does.
 fn churn(ready: usize, more: impl Fn()) {
@@ -28,7 +28,7 @@ fn churn(ready: usize, more: impl Fn()) {
 #[test]
 #[serial]
 fn d8_sigkill_mid_call() {
-    let ready = Mapping::new(Kind::Memfd, PAGE);
+    let ready = Mapping::new(Kind::Memfd, page_size());
     for round in 0..25 {
         store(ready.start, 0);
         let child = fork(|| churn(ready.start, || ()));
@@ -42,7 +42,8 @@ fn d8_sigkill_mid_call() {
 #[test]
 #[serial]
 fn d8_the_oom_killer_mid_call() {
-    let (ready, cgroup) = (Mapping::new(Kind::Memfd, PAGE), system::Cgroup::new("oom", 12 << 20));
+    let (ready, cgroup) =
+        (Mapping::new(Kind::Memfd, page_size()), system::Cgroup::new("oom", 12 << 20));
     for _ in 0..3 {
         let hog = || std::mem::forget(Mapping::pages(256));
         fork(|| {
@@ -59,15 +60,15 @@ fn d8_the_oom_killer_mid_call() {
 #[test]
 #[serial]
 fn sigkill_ends_a_stalled_read() {
-    let ready = Mapping::new(Kind::Memfd, PAGE);
+    let ready = Mapping::new(Kind::Memfd, page_size());
     let child = fork(|| {
-        let (buffer, dev) = (Mapping::new(Kind::Anonymous, PAGE), Dev::open());
+        let (buffer, dev) = (Mapping::new(Kind::Anonymous, page_size()), Dev::open());
         dev.register(buffer.range(), 1).unwrap();
         discard(buffer.range());
-        let faults = Userfault::over(buffer.range());
+        let faults = Userfault::over(buffer.range()).unwrap();
         thread::scope(|scope| {
             scope.spawn(|| dev.read_at(buffer.start, 32));
-            faults.wait_for_message();
+            faults.wait_for_message().unwrap();
             store(ready.start, 1);
             let _ = dev.unregister(1);
         });
@@ -84,7 +85,7 @@ fn sigkill_ends_a_stalled_read() {
 fn the_opener_exits_or_execs_while_another_holds_the_file() {
     for exec in [false, true] {
         let (shared, (reader, writer)) =
-            (Mapping::new(Kind::Memfd, PAGE), nix::unistd::pipe().unwrap());
+            (Mapping::new(Kind::Memfd, page_size()), nix::unistd::pipe().unwrap());
         in_child(|| {
             let dev = Dev::open();
             dev.register(0..usize::MAX, 1).unwrap();

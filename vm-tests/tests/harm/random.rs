@@ -8,7 +8,7 @@ use std::{
     panic::{catch_unwind, AssertUnwindSafe},
     sync::Mutex,
 };
-use vm_tests::{device::*, memory::*, process::*, system, PAGE};
+use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
 const PAGES: usize = 16;
 
@@ -45,7 +45,7 @@ impl Model {
             0 => start,
             1 => start - 1,
             2 => usize::MAX,
-            _ => start.saturating_add(rng.usize(1..4 * PAGE)),
+            _ => start.saturating_add(rng.usize(1..4 * page_size())),
         };
         let (cookie, flags) = (rng.u64(..24), u32::from(rng.u8(..10) == 0));
         let valid = start <= end
@@ -143,10 +143,11 @@ impl Model {
                 assert_eq!(self.dev.ioctl(command, BAD_POINTER), Err(errno));
             }
             94..97 => {
-                let (len, offset) = (rng.usize(1..2 * PAGE), rng.i64(0..2) * PAGE as i64);
+                let (len, offset) =
+                    (rng.usize(1..2 * page_size()), rng.i64(0..2) * page_size() as i64);
                 let page =
                     Counter::map(&self.dev.file, len, libc::PROT_READ, libc::MAP_SHARED, offset);
-                assert_eq!(page.is_ok(), len <= PAGE && offset == 0);
+                assert_eq!(page.is_ok(), len <= page_size() && offset == 0);
             }
             97 => assert_eq!(self.dev.info("regions"), self.regions.len() as u64),
             98 if rng.u8(..4) == 0 => in_child(|| assert_eq!(self.dev.read(1), Err(EBADF))),
@@ -194,8 +195,11 @@ pub fn many_threads(seeds: Range<u64>) {
             let (cookie, mut counter) = (thread as u64, 0);
             for _ in 0..60 {
                 // Ranges reach into the neighbours' pages, so that threads wait for each other.
-                dev.register(page.start - rng.usize(..PAGE)..page.end + rng.usize(..PAGE), cookie)
-                    .unwrap();
+                dev.register(
+                    page.start - rng.usize(..page_size())..page.end + rng.usize(..page_size()),
+                    cookie,
+                )
+                .unwrap();
                 for _ in 0..rng.u8(..3) {
                     store(page.start, 1);
                     drain_and_take(cookie);

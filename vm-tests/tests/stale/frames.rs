@@ -5,13 +5,13 @@
 use serial_test::serial;
 use vm_tests::{
     device::*,
-    eventually,
+    eventually, huge_size,
     memory::*,
+    page_size,
     pin::Pin,
     process::*,
     system::{self, Knob},
     userfault::*,
-    HUGE, PAGE,
 };
 
 /// Repeats `action` until the frame of page 5 changes, which must have been reported.
@@ -30,9 +30,9 @@ fn moves(memory: &Mapping, action: impl Fn(usize)) {
 #[serial]
 fn migration() {
     for kind in Kind::ALL {
-        let memory = Mapping::new(kind, HUGE);
+        let memory = Mapping::new(kind, huge_size());
         stamp(memory.page(5).start);
-        moves(&memory, migrate);
+        moves(&memory, |page| migrate(page).unwrap());
     }
 }
 
@@ -40,16 +40,16 @@ fn migration() {
 #[serial]
 fn swap_and_lazy_free() {
     system::provide_swap();
-    moves(&Mapping::pages(8), |page| advise(page..page + PAGE, libc::MADV_PAGEOUT).unwrap());
+    moves(&Mapping::pages(8), |page| advise(page..page + page_size(), libc::MADV_PAGEOUT).unwrap());
     // The page is dropped by reclaim, well after MADV_FREE and its event.
     let memory = Mapping::pages(8);
     advise(memory.range(), libc::MADV_FREE).unwrap();
-    moves(&memory, |page| advise(page..page + PAGE, libc::MADV_PAGEOUT).unwrap());
+    moves(&memory, |page| advise(page..page + page_size(), libc::MADV_PAGEOUT).unwrap());
 }
 
 #[test]
 fn collapse() {
-    let memory = Mapping::pages(HUGE / PAGE);
+    let memory = Mapping::pages(huge_size() / page_size());
     advise(memory.range(), libc::MADV_HUGEPAGE).unwrap();
     moves(&memory, |_| _ = advise(memory.range(), libc::MADV_COLLAPSE));
 }
@@ -62,7 +62,7 @@ fn userfaultfd_move() {
 #[test]
 fn first_write_to_the_zero_page_or_a_private_file() {
     for kind in [Kind::Anonymous, Kind::Thp, Kind::PrivateFile] {
-        let memory = Mapping::new(kind, HUGE);
+        let memory = Mapping::new(kind, huge_size());
         load(memory.page(5).start);
         moves(&memory, |page| store(page, 1));
     }
@@ -85,8 +85,8 @@ fn d5_khugepaged_over_a_pin() {
     const SCANS: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/full_scans";
     let _eager =
         Knob::set("/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs", "5");
-    let (memory, dev) = (Mapping::pages(2 * HUGE / PAGE), Dev::open());
-    let (pinned, loose) = (memory.page(5), memory.page(512 + 5));
+    let (memory, dev) = (Mapping::pages(2 * huge_size() / page_size()), Dev::open());
+    let (pinned, loose) = (memory.page(5), memory.page(huge_size() / page_size() + 5));
     dev.register(pinned.clone(), 1).unwrap();
     dev.register(loose.clone(), 2).unwrap();
     let (pin, before) = (Pin::new(pinned.clone()), frame(loose.start));
@@ -94,7 +94,7 @@ fn d5_khugepaged_over_a_pin() {
     advise(memory.range(), libc::MADV_HUGEPAGE).unwrap();
     eventually("khugepaged collapses the loose half", || frame(loose.start) != before);
     eventually("khugepaged ends its scan", || system::number(SCANS, "") > scans);
-    assert!(pin.is_fresh(pinned.start));
+    assert!(pin.is_fresh());
     assert!(dev.cookies().contains(&2));
 }
 
@@ -115,6 +115,6 @@ fn d5_numa_balancing_over_a_pin() {
             frame(memory.page(40).start) != before
         });
         assert!(dev.info("hits-filtered") > 0 && dev.cookies().contains(&2));
-        assert!(pin.is_fresh(memory.start));
+        assert!(pin.is_fresh());
     });
 }

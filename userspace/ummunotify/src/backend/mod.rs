@@ -50,6 +50,14 @@ pub trait Backend: Send + Sync {
     /// the device touch only bytes that the caller itself may, at that time.
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Self::Region>;
 
+    /// Waits a little for the memory of dropped regions, where that comes back late. Returns
+    /// whether `register` is worth another try, which must not stay so for ever.
+    ///
+    /// The cache calls it when `register` is out of memory, and nothing is left to evict.
+    fn await_releases(&self) -> bool {
+        false
+    }
+
     /// Whether `register` always fails on a range that is not wholly mapped, as pinning does.
     ///
     /// Saying so spares each miss the system call with which the cache would check.

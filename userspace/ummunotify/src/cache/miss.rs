@@ -233,7 +233,8 @@ impl<B: Backend> Shared<B> {
             match unsafe { self.backend().register(want.range.clone(), want.access) } {
                 Err(error) if error.kind() == io::ErrorKind::OutOfMemory && may_evict => {
                     // With nothing to evict, another thread may just have: try one last time.
-                    may_evict = self.evict_bytes(want.range.len()) && !optional;
+                    let has_evicted = self.evict_bytes(want.range.len());
+                    may_evict = !optional && (has_evicted || self.backend().await_releases());
                 }
                 result => return result,
             }

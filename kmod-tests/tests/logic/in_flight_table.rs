@@ -2,15 +2,10 @@
 
 //! The module's in-flight table, against a list that never fills up.
 
-#[rustfmt::skip]
-#[path = "../../kmod/in_flight.rs"]
-mod in_flight;
-#[rustfmt::skip]
-#[path = "../../kmod/span.rs"]
-mod span;
-
-use in_flight::{InFlight, Slot};
-use span::Span;
+use crate::{
+    kmod::in_flight::{InFlight, Slot},
+    span::Span,
+};
 
 fn table(slots: usize) -> InFlight<Vec<Slot>> {
     InFlight::new(vec![Slot::default(); slots])

@@ -1,0 +1,15 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's real logic, over its host backend.
+
+#[rustfmt::skip]
+#[path = "../../../kmod/ummunotify_main.rs"]
+mod kmod;
+// The module's files name each other from the crate's root.
+use kmod::*;
+
+mod calls;
+mod device;
+mod exact;
+mod in_flight_table;
+mod racing;

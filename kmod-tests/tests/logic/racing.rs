@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The guarantee, with invalidations that start and end at every point where a call lets go of
+//! the spinlock. Extra events are allowed, and a missing one is not.
+//!
+//! A client pins a region when the call that registered it, or that returned its event, is over.
+//! Any invalidation that is under way then, or starts later, can replace the pinned page.
+
+use crate::{
+    device::*,
+    settings::Settings,
+    span::Span,
+    sys::{
+        backend::{
+            notify,
+            scheduler::{Pause, SCHEDULER},
+        },
+        Error, Invalidation,
+    },
+    uapi::{self, Event},
+    watcher::Watcher,
+};
+use fastrand::Rng;
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
+
+/// The changes to a region that its client has not been told of.
+#[derive(Clone, Copy)]
+struct Untold {
+    hull: Span,
+    reasons: u32,
+}
+
+struct Region {
+    span: Span,
+    untold: Option<Untold>,
+}
+
+impl Region {
+    fn hit(&mut self, span: Span, reasons: u32) {
+        if span.overlaps(self.span) {
+            let hull = span.clip(self.span);
+            let old = self.untold.unwrap_or(Untold { hull, reasons });
+            self.untold =
+                Some(Untold { hull: hull.hull(old.hull), reasons: reasons | old.reasons });
+        }
+    }
+}
+
+/// The other tasks, and what the client is owed.
+struct World {
+    rng: Rng,
+    regions: BTreeMap<u64, Region>,
+    under_way: Vec<(Invalidation, u32)>,
+    next_key: usize,
+}
+
+impl World {
+    fn start(&mut self) {
+        let (span, (kind, reason)) = (random_span(&mut self.rng), random_kind(&mut self.rng));
+        self.next_key += 1;
+        let invalidation = Invalidation { key: self.next_key, span, kind };
+        notify(Watcher::start, &invalidation);
+        self.regions.values_mut().for_each(|region| region.hit(span, reason));
+        self.under_way.push((invalidation, reason));
+    }
+
+    fn end(&mut self) {
+        assert!(!self.under_way.is_empty(), "a call sleeps with nothing under way");
+        let (invalidation, _) = self.under_way.swap_remove(self.rng.usize(..self.under_way.len()));
+        notify(Watcher::end, &invalidation);
+    }
+
+    fn run(&mut self, pause: Pause) {
+        match self.rng.usize(..32) {
+            _ if pause == Pause::Asleep => self.end(),
+            0 | 1 => self.start(),
+            luck if luck < 2 + self.under_way.len() => self.end(),
+            _ => {}
+        }
+    }
+
+    /// The client pins the region now.
+    fn pin(&mut self, cookie: u64, span: Span) {
+        let mut region = Region { span, untold: None };
+        self.under_way.iter().for_each(|(other, reason)| region.hit(other.span, *reason));
+        self.regions.insert(cookie, region);
+    }
+
+    fn untold(&self) -> BTreeMap<u64, Untold> {
+        self.regions.iter().filter_map(|(&cookie, region)| Some((cookie, region.untold?))).collect()
+    }
+}
+
+struct Client {
+    device: Device,
+    world: Rc<RefCell<World>>,
+    /// The counter in the latest LAST.
+    seen: u64,
+}
+
+impl Client {
+    fn read(&mut self, room: usize) {
+        let mut due = self.world.borrow().untold();
+        let events = self.device.read(room).inspect_err(|error| assert_eq!(*error, Error::EAGAIN));
+        let events = events.unwrap_or_default();
+        let mut world = self.world.borrow_mut();
+        for event in events.iter().filter(|event| event.kind == uapi::EVENT_TYPE_INVAL) {
+            let cookie = event.user_cookie_counter;
+            let span = world.regions.get(&cookie).expect("a live cookie").span;
+            let told = Span::new(event.hint_start as usize, event.hint_end as usize).unwrap();
+            assert_eq!(told.clip(span), told);
+            assert!(event.flags & uapi::EVENT_FLAG_HINT != 0 || told == span);
+            if let Some(Untold { hull, reasons }) = due.remove(&cookie) {
+                assert_eq!((hull.clip(told), event.flags & reasons), (hull, reasons));
+            }
+            world.pin(cookie, span);
+        }
+        match events.last() {
+            Some(event) if event.kind == uapi::EVENT_TYPE_INVAL => return,
+            Some(event) => {
+                assert!(*event == Event::last(event.user_cookie_counter));
+                assert!(event.user_cookie_counter > self.seen);
+                self.seen = event.user_cookie_counter;
+            }
+            None => {}
+        }
+        assert!(due.is_empty(), "an event was lost");
+    }
+
+    fn step(&mut self, rng: &mut Rng) {
+        let (span, cookie) = (random_span(rng), rng.u64(..24));
+        let is_known = self.world.borrow().regions.contains_key(&cookie);
+        match rng.u8(..16) {
+            0..5 => {
+                assert_eq!(self.device.register(span, cookie).is_err(), is_known);
+                if !is_known {
+                    self.world.borrow_mut().pin(cookie, span);
+                }
+            }
+            5..7 => {
+                assert_eq!(self.device.unregister(cookie).is_ok(), is_known);
+                self.world.borrow_mut().regions.remove(&cookie);
+            }
+            7..14 => self.read(rng.usize(1..12)),
+            14 => assert!(self.device.read_into_a_bad_buffer().is_err()),
+            _ => {
+                let is_owed = self.device.counter() != self.seen;
+                assert!(self.device.file.is_readable() || !is_owed);
+            }
+        }
+        let is_stale = self.world.borrow().regions.values().any(|region| region.untold.is_some());
+        assert!(!is_stale || self.device.counter() != self.seen, "stale, and the counter is still");
+    }
+}
+
+fn run(seed: u64, steps: usize) {
+    let mut rng = Rng::with_seed(seed);
+    let settings = Settings { in_flight_slots: rng.choice([0, 1, 2, 16]).unwrap(), ..DEFAULTS };
+    let device = Device::open(settings, uapi::FEATURE_REASONS);
+    // This subscribes, which in a kernel waits for all that is under way.
+    device.register(Span::default(), 0).and(device.unregister(0)).unwrap();
+
+    let (regions, under_way) = Default::default();
+    let world = Rc::new(RefCell::new(World { rng: rng.fork(), regions, under_way, next_key: 0 }));
+    let mut client = Client { device, world: world.clone(), seen: 0 };
+    SCHEDULER.set(Some(Box::new(move |pause| {
+        world.borrow_mut().run(pause);
+        false
+    })));
+    (0..steps).for_each(|_| client.step(&mut rng));
+    SCHEDULER.set(None);
+}
+
+#[test]
+fn no_change_goes_untold() {
+    for seed in 0..300 {
+        println!("seed {seed}");
+        run(seed, 1000);
+    }
+}

@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The backend for tests: a simulated kernel in one thread, so that a seed repeats a race.
+//!
+//! Wherever another task could run, it calls the test's [`scheduler`] instead.
+
+pub(crate) mod interval;
+pub(crate) mod scheduler;
+mod sync;
+
+use super::{Invalidation, Result, Sleep};
+use crate::watcher::Watcher;
+use std::cell::{Cell, RefCell};
+
+pub(crate) use std::{boxed::Box, rc::Rc as Arc, vec::Vec as Slice};
+pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
+
+/// Copies fault at addresses below this.
+pub(crate) const FIRST_VALID_ADDRESS: usize = 4096;
+pub(crate) const ADDRESS_SPACE_END: usize = 1 << 47;
+
+thread_local! {
+    /// Stands for a kernel whose stores copy write-protected pins.
+    pub(crate) static COPIES_PROTECTED_PINS: Cell<bool> = const { Cell::new(false) };
+    /// The number of the address space that is calling.
+    pub(crate) static CURRENT: Cell<u32> = const { Cell::new(0) };
+    static SUBSCRIBERS: RefCell<Vec<Arc<Watcher>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Calls `method` of every subscriber, as the kernel does at an invalidation's start and end.
+pub(crate) fn notify(method: fn(&Watcher, &Invalidation), invalidation: &Invalidation) {
+    SUBSCRIBERS.with_borrow(|all| all.iter().for_each(|one| method(one, invalidation)));
+}
+
+pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
+    Ok(Box::new(value))
+}
+
+pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
+    Ok(Arc::new(value))
+}
+
+pub(crate) fn filled<T: Copy>(value: T, len: usize) -> Result<Slice<T>> {
+    Ok(vec![value; len])
+}
+
+pub(crate) fn reschedule() {}
+
+pub(crate) fn pud_size() -> usize {
+    1 << 30
+}
+
+pub(crate) fn copies_protected_pins() -> bool {
+    COPIES_PROTECTED_PINS.get()
+}
+
+/// # Safety
+///
+/// Both addresses must be good for `len` bytes, unless one is below [`FIRST_VALID_ADDRESS`].
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
+    let is_valid = to.addr().min(from.addr()) >= FIRST_VALID_ADDRESS;
+    if is_valid {
+        // SAFETY: The caller answers for both.
+        unsafe { to.copy_from(from, len) };
+    }
+    is_valid
+}
+
+/// # Safety
+///
+/// `to` must be valid for `len` bytes. Tests pass only their own buffers as the user's.
+pub(crate) unsafe fn copy_in(to: *mut u8, from: usize, len: usize) -> bool {
+    // SAFETY: The caller answers for `to`, and the test for `from`.
+    unsafe { copy(to, from as *const u8, len) }
+}
+
+/// # Safety
+///
+/// `from` must be valid for `len` bytes. Tests pass only their own buffers as the user's.
+pub(crate) unsafe fn copy_out(to: usize, from: *const u8, len: usize) -> bool {
+    // SAFETY: The caller answers for `from`, and the test for `to`.
+    unsafe { copy(to as *mut u8, from, len) }
+}
+
+#[derive(Default)]
+pub(crate) struct Outlet {
+    pub(crate) counter: Cell<u64>,
+    /// How many times SIGIO would have been sent.
+    pub(crate) signals: Cell<u64>,
+    readers: WaitQueue,
+}
+
+impl Outlet {
+    pub(crate) fn publish(&self, value: u64) {
+        self.counter.set(value);
+    }
+
+    pub(crate) fn wait_until(&self, readable: impl Fn() -> bool) -> Result {
+        self.readers.wait_until(Sleep::Interruptible, readable)
+    }
+
+    pub(crate) fn wake_waiters(&self) {
+        self.readers.wake_all();
+    }
+
+    pub(crate) fn wake(&self) {
+        self.wake_waiters();
+        self.signals.set(self.signals.get() + 1);
+    }
+}
+
+pub(crate) struct AddressSpace(u32);
+
+impl AddressSpace {
+    pub(crate) fn current() -> Option<Self> {
+        Some(Self(CURRENT.get()))
+    }
+
+    pub(crate) fn caller(&self) -> Option<Caller<'_>> {
+        (self.0 == CURRENT.get()).then_some(Caller(&ADDRESS_SPACE_END))
+    }
+}
+
+pub(crate) struct Caller<'a>(&'a usize);
+
+impl Caller<'_> {
+    pub(crate) fn address_space_end(&self) -> usize {
+        *self.0
+    }
+}
+
+pub(crate) struct Subscription(Arc<Watcher>);
+
+impl Subscription {
+    pub(crate) fn new(_caller: &Caller<'_>, watcher: Arc<Watcher>) -> Result<Self> {
+        SUBSCRIBERS.with_borrow_mut(|all| all.push(watcher.clone()));
+        Ok(Self(watcher))
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        SUBSCRIBERS.with_borrow_mut(|all| all.retain(|one| !Arc::ptr_eq(one, &self.0)));
+    }
+}

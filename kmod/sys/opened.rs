@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a kernel's `struct file` points to.
+
+use super::{boxed, shared, Arc, Box, Outlet, Result};
+use crate::{file::OpenFile, settings::Settings};
+
+/// It lives from `open` until `release`.
+pub(super) struct Opened {
+    pub(super) file: OpenFile,
+    /// The kernel links pollers into this until `release`. Holding it here means that the safe
+    /// logic cannot free it early, whatever it does with its own reference.
+    pub(super) outlet: Arc<Outlet>,
+}
+
+impl Opened {
+    pub(super) fn new(settings: Settings, is_read_only: bool) -> Result<Box<Self>> {
+        /// Many threads and the notifier use a file at once, through raw pointers.
+        fn thread_safe<T: Send + Sync>(value: T) -> T {
+            value
+        }
+        let outlet = shared(Outlet::new()?)?;
+        let file = OpenFile::open(settings, outlet.clone(), is_read_only)?;
+        boxed(thread_safe(Self { file, outlet }))
+    }
+}

@@ -1,0 +1,208 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+
+#ifndef UMMUNOTIFY_BOUNDARY_H
+#define UMMUNOTIFY_BOUNDARY_H
+
+/* Generated from the Rust files of this folder by `make header`. Do not edit. */
+
+#include <linux/types.h>
+
+struct umn_opened;
+struct umn_watcher;
+
+/**
+ * The kinds of `enum mmu_notifier_event` that we tell apart.
+ */
+enum umn_kind {
+  umn_kind_Unmap,
+  umn_kind_ProtectionVma,
+  umn_kind_ProtectionPage,
+  umn_kind_SoftDirty,
+  umn_kind_Other,
+};
+
+struct mm_struct;
+
+struct mutex;
+
+struct seq_file;
+
+struct spinlock;
+
+struct umn_link;
+
+struct umn_outlet;
+
+struct wait_queue_head;
+
+/**
+ * What the administrator chose when loading the module.
+ */
+struct umn_settings {
+  uint32_t max_regions;
+  uint32_t in_flight_slots;
+};
+
+/**
+ * Room for a `struct wait_queue_entry`.
+ */
+struct umn_waiter {
+  uintptr_t words[8];
+};
+
+/**
+ * `struct interval_tree_node`
+ */
+struct umn_interval_node {
+  uintptr_t rb[3];
+  uintptr_t start;
+  uintptr_t last;
+  uintptr_t subtree_last;
+};
+
+/**
+ * `struct rb_root_cached`
+ */
+struct umn_interval_tree {
+  uintptr_t root;
+  uintptr_t leftmost;
+};
+
+/**
+ * Returns why the module must not load, or null.
+ */
+const char *umn_rs_objection(const struct umn_settings *settings);
+
+int umn_rs_open(const struct umn_settings *settings, bool is_read_only, struct umn_opened **out);
+
+/**
+ * # Safety
+ *
+ * `opened` must come from `umn_rs_open`, and must not be used again.
+ */
+void umn_rs_release(struct umn_opened *opened);
+
+long umn_rs_ioctl(const struct umn_opened *opened, uint32_t command, uintptr_t arg);
+
+long umn_rs_read(const struct umn_opened *opened, uintptr_t buffer, uintptr_t len, bool may_block);
+
+int umn_rs_check_mmap(const struct umn_opened *opened,
+                      uintptr_t offset,
+                      uintptr_t pages,
+                      bool is_shared);
+
+bool umn_rs_is_readable(const struct umn_opened *opened);
+
+struct umn_outlet *umn_rs_outlet(const struct umn_opened *opened);
+
+/**
+ * # Safety
+ *
+ * `out` must be the file that procfs is filling.
+ */
+void umn_rs_fdinfo(const struct umn_opened *opened, struct seq_file *out);
+
+void umn_rs_start(const struct umn_watcher *watcher,
+                  uintptr_t key,
+                  uintptr_t start,
+                  uintptr_t end,
+                  enum umn_kind kind);
+
+void umn_rs_end(const struct umn_watcher *watcher,
+                uintptr_t key,
+                uintptr_t start,
+                uintptr_t end,
+                enum umn_kind kind);
+
+/**
+ * The result is aligned for any 8-byte integer, and is not null for a size of 0.
+ */
+extern void *umn_alloc(uintptr_t size);
+
+/**
+ * Frees what `umn_alloc` or a `_new` function returned, if that has no `_free` of its own.
+ */
+extern void umn_free(void *memory);
+
+extern bool umn_copy_in(uint8_t *to, uintptr_t from, uintptr_t len);
+
+extern bool umn_copy_out(uintptr_t to, const uint8_t *from, uintptr_t len);
+
+extern void umn_reschedule(void);
+
+extern uintptr_t umn_pud_size(void);
+
+extern bool umn_copies_protected_pins(void);
+
+extern void umn_show(struct seq_file *out, const char *key, uint64_t value);
+
+extern struct spinlock *umn_spin_new(void);
+
+extern void umn_spin_lock(struct spinlock *lock);
+
+extern void umn_spin_unlock(struct spinlock *lock);
+
+extern struct mutex *umn_mutex_new(void);
+
+extern int umn_mutex_lock_killable(struct mutex *lock);
+
+extern void umn_mutex_unlock(struct mutex *lock);
+
+extern struct wait_queue_head *umn_queue_new(void);
+
+extern void umn_queue_wake(struct wait_queue_head *queue);
+
+extern void umn_waiter_init(struct umn_waiter *waiter);
+
+/**
+ * Returns whether a signal forbids the sleep.
+ */
+extern bool umn_waiter_prepare(struct umn_waiter *waiter,
+                               struct wait_queue_head *queue,
+                               bool is_killable);
+
+extern void umn_waiter_sleep(void);
+
+extern void umn_waiter_finish(struct umn_waiter *waiter, struct wait_queue_head *queue);
+
+/**
+ * `readers` must outlive the result.
+ */
+extern struct umn_outlet *umn_outlet_new(struct wait_queue_head *readers);
+
+extern void umn_outlet_free(struct umn_outlet *outlet);
+
+extern uint64_t *umn_outlet_counter(struct umn_outlet *outlet);
+
+/**
+ * Wakes the readers, and sends SIGIO.
+ */
+extern void umn_outlet_wake(struct umn_outlet *outlet);
+
+/**
+ * Takes a reference to the caller's `mm`. Returns null in a kernel thread.
+ */
+extern struct mm_struct *umn_mm_grab(void);
+
+extern void umn_mm_drop(struct mm_struct *mm);
+
+/**
+ * Returns the end of the user address space if the caller runs in `mm`, and otherwise 0.
+ */
+extern uintptr_t umn_mm_end_if_current(struct mm_struct *mm);
+
+/**
+ * `watcher` must outlive the result, which `umn_free` frees.
+ */
+extern struct umn_link *umn_link_new(const struct umn_watcher *watcher);
+
+/**
+ * Registers with the caller's `mm`, with signals blocked meanwhile.
+ */
+extern int umn_link_register(struct umn_link *link);
+
+extern void umn_link_unregister(struct umn_link *link);
+
+extern void umn_rust_code_can_panic(void);
+
+#endif  /* UMMUNOTIFY_BOUNDARY_H */

@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The ways in which news of an open file reaches userspace.
+
+use super::{ffi, WaitQueue};
+use crate::sys::{Error, Result, Sleep};
+use core::{
+    ptr::NonNull,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+/// # Invariants
+///
+/// We own `raw`, which points to `readers`. `counter` is in its page, which only we write.
+pub(crate) struct Outlet {
+    raw: NonNull<ffi::umn_outlet>,
+    counter: NonNull<AtomicU64>,
+    readers: WaitQueue,
+}
+
+// SAFETY: Neither the page nor the fasync list belongs to a thread.
+unsafe impl Send for Outlet {}
+// SAFETY: Every write through `counter` is atomic, and the fasync functions do their own locking.
+unsafe impl Sync for Outlet {}
+
+impl Outlet {
+    pub(in crate::sys) fn new() -> Result<Self> {
+        let readers = WaitQueue::new()?;
+        // SAFETY: `readers` is a field, so it is freed after our destructor has freed the outlet.
+        let raw = unsafe { ffi::umn_outlet_new(readers.raw()) }.ok_or(Error::ENOMEM)?;
+        Ok(Self {
+            raw,
+            // SAFETY: The outlet is alive.
+            counter: unsafe { ffi::umn_outlet_counter(raw) }.cast(),
+            readers,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn publish(&self, value: u64) {
+        // SAFETY: By the type invariant it starts a page that we own.
+        unsafe { self.counter.as_ref() }.store(value, Ordering::Release);
+    }
+
+    pub(crate) fn wait_until(&self, readable: impl Fn() -> bool) -> Result {
+        self.readers.wait_until(Sleep::Interruptible, readable)
+    }
+
+    pub(crate) fn wake_waiters(&self) {
+        self.readers.wake_all();
+    }
+
+    #[inline]
+    pub(crate) fn wake(&self) {
+        // SAFETY: We own the outlet, by the type invariant.
+        unsafe { ffi::umn_outlet_wake(self.raw) }
+    }
+
+    pub(super) fn raw(&self) -> NonNull<ffi::umn_outlet> {
+        self.raw
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        // SAFETY: We own the outlet, by the type invariant, and do not use it again.
+        unsafe { ffi::umn_outlet_free(self.raw) }
+    }
+}

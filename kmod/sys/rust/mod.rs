@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The backend over the Rust-for-Linux `kernel` crate, with safe wrappers for what that lacks.
+
+mod device;
+#[allow(dead_code)] // `module!` defines items that are only of use in the crate's root.
+mod module;
+mod notifier;
+mod outlet;
+mod sync;
+
+use super::{Error, Result};
+use kernel::{
+    alloc::{flags::GFP_KERNEL_ACCOUNT, KVec},
+    bindings,
+    page::{PAGE_SHIFT, PAGE_SIZE},
+};
+
+pub(crate) use kernel::{alloc::KBox as Box, sync::Arc, task::might_sleep as reschedule};
+pub(crate) use notifier::{AddressSpace, Caller, Subscription};
+pub(crate) use outlet::Outlet;
+pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
+
+/// The kernel's interval tree. C header: `include/linux/interval_tree.h`
+pub(crate) mod interval {
+    pub(crate) use kernel::bindings::{
+        interval_tree_insert as insert, interval_tree_iter_first as first,
+        interval_tree_iter_next as next, interval_tree_node as Node,
+        interval_tree_remove as remove, rb_root_cached as Tree,
+    };
+
+    pub(crate) fn is_empty(tree: &Tree) -> bool {
+        tree.rb_root.rb_node.is_null()
+    }
+}
+
+/// An array of a length that is chosen at run time.
+pub(crate) type Slice<T> = KVec<T>;
+
+pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
+    Box::new(value, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
+}
+
+pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
+    Arc::new(value, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
+}
+
+pub(crate) fn filled<T: Copy>(value: T, len: usize) -> Result<Slice<T>> {
+    KVec::from_elem(value, len, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
+}
+
+/// What one page of PMD entries maps: the unit in which hugetlb shares page tables.
+///
+/// The bindings lack `PUD_SHIFT` where it is computed. It is two levels of 8-byte entries above a
+/// page on x86-64, arm64 and RISC-V, the architectures that share such tables.
+pub(crate) fn pud_size() -> usize {
+    PAGE_SIZE << (2 * (PAGE_SHIFT - 3))
+}
+
+/// Whether a store to a write-protected page copies it even though it is pinned.
+pub(crate) fn copies_protected_pins() -> bool {
+    false
+}
+
+/// Returns whether all of the bytes were copied.
+///
+/// # Safety
+///
+/// `to` must be valid for writing `len` bytes.
+#[inline]
+pub(crate) unsafe fn copy_in(to: *mut u8, from: usize, len: usize) -> bool {
+    // SAFETY: The caller answers for `to`, and the kernel checks the user's address.
+    unsafe { bindings::_copy_from_user(to.cast(), from as *const _, len) == 0 }
+}
+
+/// Returns whether all of the bytes were copied.
+///
+/// # Safety
+///
+/// `from` must be valid for reading `len` initialised bytes.
+#[inline]
+pub(crate) unsafe fn copy_out(to: usize, from: *const u8, len: usize) -> bool {
+    // SAFETY: The caller answers for `from`, and the kernel checks the user's address.
+    unsafe { bindings::_copy_to_user(to as *mut _, from.cast(), len) == 0 }
+}

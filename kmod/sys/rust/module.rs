@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Loading: the parameters, and what `modinfo` shows.
+
+use super::device::Registration;
+use crate::settings::Settings;
+use core::borrow::Borrow;
+use kernel::prelude::*;
+
+module! {
+    type: Ummunotify,
+    name: "ummunotify",
+    authors: ["The ummunotify developers"],
+    description: "Userspace notification of changes to a process's pages",
+    license: "GPL",
+    params: {
+        max_regions: u32 {
+            default: 4_194_304,
+            description: "Most regions on one open file (default 4194304)",
+        },
+        in_flight_slots: u32 {
+            default: 128,
+            description: "Concurrent invalidations told apart per open file (default 128, at most 1024)",
+        },
+    },
+}
+
+/// What `module!` has no keys for. Kbuild sets the variable.
+const MORE_INFO: &str = concat!(
+    "version=",
+    env!("UMMUNOTIFY_VERSION"),
+    "\0build=rust-for-linux\0"
+);
+
+#[link_section = ".modinfo"]
+#[used(compiler)]
+static MODINFO: [u8; MORE_INFO.len()] = match MORE_INFO.as_bytes().first_chunk() {
+    Some(bytes) => *bytes,
+    None => [0; MORE_INFO.len()],
+};
+
+pub(super) fn settings() -> Settings {
+    /// Linux 7.2 returns a parameter by reference, and 7.3 by value.
+    fn number(value: impl Borrow<u32>) -> u32 {
+        *value.borrow()
+    }
+    Settings {
+        max_regions: number(module_parameters::max_regions.value()),
+        in_flight_slots: number(module_parameters::in_flight_slots.value()),
+    }
+}
+
+#[pin_data]
+struct Ummunotify {
+    #[pin]
+    device: Registration,
+}
+
+impl kernel::InPlaceModule for Ummunotify {
+    fn init(_module: &'static ThisModule) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            device <- {
+                if let Some(objection) = settings().objection() {
+                    pr_err!("{}\n", objection);
+                    return Err(EINVAL);
+                }
+                // Anyone may open it: a file sees only its opener's address space.
+                Registration::new(c"ummunotify", 0o666)
+            },
+        })
+    }
+}

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The ways in which news of an open file reaches userspace.
+
+use super::sync::{pinned, WaitQueue};
+use crate::sys::{Error, Result, Sleep};
+use core::{pin::Pin, ptr};
+use kernel::{
+    alloc::{
+        flags::{GFP_KERNEL_ACCOUNT, __GFP_ZERO},
+        KBox,
+    },
+    bindings,
+    ffi::c_int,
+    page::Page,
+    sync::atomic::{Atomic, Release},
+    types::Opaque,
+};
+
+/// The page that shows the counter, and those who wait in `read`, in `poll` or for SIGIO.
+///
+/// # Invariants
+///
+/// - `counter` is the address of `page`, which is otherwise zero. The kernel writes it only with
+///   atomic stores, and userspace cannot write it.
+/// - `fasync` is a list head that only `fasync_helper` changes.
+pub(crate) struct Outlet {
+    pub(super) page: Page,
+    counter: *mut u64,
+    pub(super) readers: WaitQueue,
+    pub(super) fasync: Pin<KBox<Opaque<*mut bindings::fasync_struct>>>,
+}
+
+// SAFETY: Neither the page nor the fasync list belongs to a thread.
+unsafe impl Send for Outlet {}
+// SAFETY: Every write through `counter` is atomic, and the fasync functions do their own locking.
+unsafe impl Sync for Outlet {}
+
+kernel::static_assert!(!cfg!(CONFIG_HIGHMEM));
+
+impl Outlet {
+    pub(in crate::sys) fn new() -> Result<Self> {
+        let page = Page::alloc_page(GFP_KERNEL_ACCOUNT | __GFP_ZERO).or(Err(Error::ENOMEM))?;
+        Ok(Self {
+            // SAFETY: We own the page. Without high memory, this only computes its lasting address.
+            counter: unsafe { bindings::kmap_local_page(page.as_ptr()) }.cast(),
+            page,
+            readers: WaitQueue::new()?,
+            fasync: pinned(Opaque::new(ptr::null_mut()))?,
+        })
+    }
+
+    /// Stores the counter, with release ordering.
+    #[inline]
+    pub(crate) fn publish(&self, value: u64) {
+        // SAFETY: By the type invariant it is aligned and valid, and every write is atomic.
+        unsafe { Atomic::<u64>::from_ptr(self.counter) }.store(value, Release);
+    }
+
+    /// Sleeps, interruptibly, until `readable` returns true.
+    pub(crate) fn wait_until(&self, readable: impl Fn() -> bool) -> Result {
+        self.readers.wait_until(Sleep::Interruptible, readable)
+    }
+
+    /// Wakes those in `read` and `poll`. Never sleeps.
+    #[inline]
+    pub(crate) fn wake_waiters(&self) {
+        self.readers.wake_all();
+    }
+
+    /// Wakes those, and sends SIGIO. Never sleeps.
+    #[inline]
+    pub(crate) fn wake(&self) {
+        self.wake_waiters();
+        let (signal, band) = (bindings::SIGIO as c_int, bindings::POLL_IN as c_int);
+        // SAFETY: It is a fasync list, by the type invariant.
+        unsafe { bindings::kill_fasync(self.fasync.get(), signal, band) };
+    }
+}

@@ -1,0 +1,90 @@
+# shellcheck shell=bash
+# Runs the VM tests, on one kernel or on several. Runs inside the build root.
+
+# What the arm64 guest can run: it has busybox and glibc, and nothing else.
+ARM64_GROUPS='abi:: stale:: races:: monitor:: selftest::'
+
+# Prints "NAME REASON" for each line of not-offered.txt that names the prepared kernel.
+not_offered() {
+    local name kernels reason kernel
+    while read -r name kernels reason; do
+        for kernel in "$SERIES" "$KERNEL" "$ARCH" "$PAGES"; do
+            [[ ,$kernels, != *,$kernel,* ]] || { echo "$name $reason" && break; }
+        done
+    done < <(grep -v '^#' "$CHECKOUT/vm-tests/not-offered.txt")
+}
+
+# run_vm_tests ARGUMENTS: one boot. On the debug kernel it ends with the search for leaks.
+run_vm_tests() {
+    local command="vm-tests $1" name lacks log
+    build_module
+    build_broken_module
+    if [[ $ARCH == arm64 ]]; then
+        build_arm64_programs
+    else
+        build_vm_tests
+        local -x RDMA=1
+    fi
+    lacks=$(not_offered | cut -d' ' -f1)
+    while read -r name; do
+        [[ $name != *::* ]] || command+=" --skip $name"
+    done <<<"$lacks"
+    if [[ $KERNEL == debug ]]; then
+        local -x TIMEOUT=${TIMEOUT:-3600}
+        command+=" --skip nothing_has_leaked && vm-tests nothing_has_leaked"
+    fi
+    log=$(log_for "vm tests $KERNEL_NAME $BUILD")
+    boot "$command" | tee "$log" | { grep --line-buffered -av '\.\.\. ok$\|^$' || true; }
+    grep -aq '^test result: ok\. [1-9]' "$log" || die "no VM test matches '$1'"
+    echo "not offered by $KERNEL_NAME: $(wc -w <<<"$lacks"), listed in vm-tests/not-offered.txt"
+}
+
+# `make test-vm`. On arm64 it tries both page sizes, unless PAGES names one.
+test_vm() {
+    local pages sizes=${PAGES:-4k 16k}
+    choose_kernel
+    if [[ $ARCH != arm64 ]]; then
+        run_vm_tests "${FILTER:-} --skip soak::"
+        return
+    fi
+    for pages in $sizes; do
+        (PAGES=$pages run_vm_tests "${FILTER:-$ARM64_GROUPS}")
+    done
+}
+
+# on SETTING...: runs the VM tests with only these settings of the kernel and the build.
+on() { env -u KERNEL -u SERIES -u ARCH -u PAGES -u PORTABLE "$@" "$HARNESS/task" test-vm; }
+
+# on_backports SETTING...: the same, for as long as the archive has such a kernel.
+on_backports() {
+    if backports_kernel_exists; then
+        on "$@"
+    else
+        say "Debian's backports no longer carry Linux $BACKPORTS_SERIES, so this run is left out: $*"
+    fi
+}
+
+# The VM part of `make test`: both builds, unless the settings name a kernel.
+test_both_builds() {
+    if [[ -n ${KERNEL:-}${SERIES:-}${ARCH:-}${PORTABLE:-} ]]; then
+        test_vm
+        return
+    fi
+    on_backports SERIES="$BACKPORTS_SERIES"
+    on SERIES="$STABLE_SERIES"
+    on ARCH=arm64 PAGES=4k FILTER="${FILTER:-abi:: selftest::the_command}"
+}
+
+# The VM part of `make test-all`.
+test_every_kernel() {
+    local series portable
+    for series in "${!SUITE_OF[@]}"; do
+        on SERIES="$series"
+    done
+    on ARCH=arm64
+    on_backports SERIES=7.2
+    for portable in 0 1; do
+        on_backports PORTABLE=$portable
+        on_backports PORTABLE=$portable KERNEL=debug
+    done
+}

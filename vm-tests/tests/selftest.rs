@@ -1,0 +1,66 @@
+//! `ummunotify selftest`, as a site runs it.
+
+use serde_json::Value;
+use serial_test::serial;
+use vm_tests::{
+    command::*,
+    process::sh,
+    system::{Knob, Module},
+};
+
+fn verdict<'a>(report: &'a Value, name: &str) -> &'a Value {
+    let results = report["results"].as_array().unwrap();
+    &results.iter().find(|result| result["name"] == name).expect(name)["verdict"]
+}
+
+#[test]
+#[serial]
+fn the_command_passes_for_an_ordinary_user() {
+    let (status, report) = run_json(NOBODY, "ulimit -l 8192; ummunotify selftest");
+    assert_eq!((status, &report["passed"]), (0, &Value::Bool(true)), "{report:#}");
+    for name in ["munmap", "punch-by-another-process", "fork", "read-against-punch"] {
+        assert_eq!(verdict(&report, name), "caught", "{report:#}");
+    }
+    let has_guards = vm_tests::is_offered("guard-markers/anonymous");
+    assert_eq!(
+        verdict(&report, "guard-markers"),
+        if has_guards { "caught" } else { "not_offered" }
+    );
+}
+
+#[test]
+#[serial]
+fn it_uses_vmsplice_where_io_uring_is_turned_off() {
+    let _off = Knob::set("/proc/sys/kernel/io_uring_disabled", "2");
+    let (status, text) = run(NOBODY, "ummunotify selftest");
+    assert!(status == 0 && text.ends_with("Pins: vmsplice.\n"), "{text}");
+}
+
+#[test]
+#[serial]
+fn it_fails_against_a_broken_filter() {
+    let _module = Module::with_a_broken_filter();
+    let (status, report) = run_json(NOBODY, "ummunotify selftest");
+    assert_eq!((status, &report["passed"]), (1, &Value::Bool(false)), "{report:#}");
+    assert_eq!(verdict(&report, "munmap"), "caught");
+    assert_eq!(verdict(&report, "madv-dontneed"), "missed");
+    assert_eq!(verdict(&report, "punch-by-another-process"), "missed");
+}
+
+#[test]
+#[serial]
+fn it_fails_without_a_device_that_works() {
+    let module = Module::unloaded();
+    let (status, text) = run(NOBODY, "ummunotify selftest");
+    assert!(status == 1 && text.contains("modprobe ummunotify"), "{text}");
+    drop(module);
+
+    let _module = Module::with("max_regions=0");
+    let (status, text) = run(NOBODY, "ummunotify selftest");
+    assert!(status == 1 && text.contains("max_regions") && text.contains(" 0 caught"), "{text}");
+}
+
+#[test]
+fn the_module_shows_its_version() {
+    assert_eq!(sh("cat /sys/module/ummunotify/version").trim(), env!("CARGO_PKG_VERSION"));
+}
