@@ -17,8 +17,15 @@ modules:
 	@choice=$$(scripts/choose-build $(KDIR)) && echo "Making the $$choice."
 	$(MAKE) -C $(KDIR) M=$(CURDIR) modules
 
-modules_install clean:
+modules_install:
 	$(MAKE) -C $(KDIR) M=$(CURDIR) $@
+
+# Kbuild's own rule needs the kernel's headers, which may have gone.
+clean:
+	rm -rf kmod/.core Module.symvers modules.order ummunotify.ko ummunotify.mod ummunotify.mod.c \
+		*.o .*.o .*.cmd
+	find kmod \( -name '*.o' -o -name '.*.cmd' -o -name '.*.d' -o -name '*.rmeta' \
+		-o -name found-features.h \) -delete
 
 $(USERSPACE_TASKS):
 	$(MAKE) -C userspace $@

@@ -5,8 +5,8 @@ bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
     read -ra names <<<"${FILTER:-native coverage peers register unmap sizes growth identical}"
     build_module
-    say "Building the benchmarks"
-    stage_cargo --release -p ummunotify-bench
+    need rdma peers plot
+    quietly "Building the benchmarks" stage_cargo --release -p ummunotify-bench
 
     for name in "${names[@]}"; do
         case $name in

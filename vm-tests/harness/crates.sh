@@ -16,10 +16,10 @@ test_crates() {
     local scratch=$WORK/crates crate
     local -x CARGO_TARGET_DIR=$WORK/crates-target
     build_module
+    need packaging
     rm -rf "$scratch" "$CARGO_TARGET_DIR/package"
-    mkdir -p "$scratch/clone"
     # A commit of the working tree, so that the test sees uncommitted changes too.
-    tar -c --exclude={./.git,./target,./dist} . | tar -C "$scratch/clone" -x --no-same-owner
+    scripts/copy-tree "$scratch/clone"
     git -C "$scratch/clone" init -q
     git -C "$scratch/clone" add -A
     git -C "$scratch/clone" -c user.name=test -c user.email=test@example.org commit -qm snapshot

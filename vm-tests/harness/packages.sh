@@ -3,53 +3,63 @@
 
 NODE=$WORK/node
 
-# build_debs OUTPUT
-build_debs() {
-    [[ $KERNEL == stock ]] || die "the packages are for a stock kernel: unset KERNEL"
-    prepare_kernel
-    say "Building the Debian packages"
-    CARGO_TARGET_DIR=$WORK/deb-target scripts/build-debs "$1" "$KDIR" "$(<"$SERIES_DIR/release")"
+make_debs() {
+    CARGO_TARGET_DIR=$WORK/deb-target scripts/build-debs "$1" "$KDIR" "$RELEASE"
     lintian --allow-root --fail-on error "$1"/*.deb
     chown -R --reference="$CHECKOUT" "$1"
-    say "The packages are in $1"
 }
 
-on_node() { chroot "$NODE" env -u CARGO_TARGET_DIR "$@"; }
+# build_debs OUTPUT
+build_debs() {
+    prepare_kernel
+    [[ $KERNEL-$ARCH-${SUITE_OF[$SERIES]:-trixie} == stock-x86_64-trixie ]] ||
+        die "these packages are for Debian 13's stock x86-64 kernels." \
+            "For any other, run 'make install-node' or scripts/build-debs on such a machine"
+    need portable packaging
+    quietly "Building the Debian packages into $1" make_debs "$1"
+}
+
+on_node() { chroot "$NODE" env -u CARGO_TARGET_DIR -u CORE_CACHE "$@"; }
 
 node_install() {
     on_node apt-get install -qy --no-install-recommends -o Dpkg::Options::=--force-unsafe-io "$@"
 }
 
-# create_node PACKAGE...: a Debian 13 root with no compiler, the debs, and a copy of this tree.
+# A root of the Debian release that has the prepared kernel, with that kernel and no compiler.
+# It has the debs, and a copy of this tree.
 create_node() {
+    local suite=${SUITE_OF[$SERIES]:-trixie}
+    umount -qR "$NODE/proc" "$NODE/dev" || true
     rm -rf --one-file-system "$NODE"
-    cat /etc/apt/sources.list /etc/apt/sources.list.d/backports.list |
-        mmdebstrap --variant=apt --skip=chroot/mount --include=ca-certificates,systemd \
-            trixie "$NODE" -
+    {
+        suite_sources "$suite"
+        ! is_backports_series || cat /etc/apt/sources.list.d/backports.list
+    } | mmdebstrap --variant=apt --skip=chroot/mount --include=ca-certificates,systemd \
+        "$suite" "$NODE" -
     cp --parents /etc/hosts /usr/sbin/policy-rc.d "$SSL_CERT_FILE" "$NODE"
-    mkdir "$NODE/srv/tree"
-    tar -c --exclude={./.git,./target,./dist} . | tar -C "$NODE/srv/tree" -x
+    scripts/copy-tree "$NODE/srv/tree"
     cp -r "$WORK/debs" "$NODE/srv/"
     # These end with the harness's mount namespace.
     mount -t proc proc "$NODE/proc"
     mount --rbind /dev "$NODE/dev"
+    mount --make-rprivate "$NODE/dev"
     on_node apt-get update -q
-    node_install "$@"
+    node_install tiny-initramfs "linux-image-$RELEASE"
 }
 
-# node_debs PATTERN...: prints the path on the node of each matching package.
-node_debs() {
-    local pattern
+# install_debs PATTERN...: installs each of our packages that matches.
+install_debs() {
+    local pattern debs=()
     for pattern; do
-        on_node find /srv/debs -name "${pattern}_*.deb"
+        mapfile -t -O ${#debs[@]} debs < <(on_node find /srv/debs -name "${pattern}_*.deb")
     done
+    node_install "${debs[@]}"
 }
 
 boot_node() { MODULE=0 boot "$HARNESS/node-guest $NODE $1"; }
 
 purge_node() {
     local left
-    say "Purging"
     on_node apt-get purge -qy '?and(?installed,?name(ummunotify))'
     left=$(on_node find / -xdev \( -path /srv -o -path /root/.cargo \) -prune \
         -o -iname '*ummunotify*' -print)
@@ -57,38 +67,56 @@ purge_node() {
     [[ -z $left ]] || die "the packages left these behind: $left"
 }
 
+install_prebuilt() {
+    install_debs ummunotify-{'modules-*',common,tools}
+    ! on_node sh -c 'command -v cc' || die "the prebuilt package pulled in a compiler"
+}
+
+install_with_dkms() {
+    node_install pkgconf libc6-dev "linux-headers-$RELEASE"
+    install_debs ummunotify-{dkms,common,tools} 'libummunotify*'
+    ! on_node sh -c 'command -v rustc || ls -d /usr/src/linux-source*' ||
+        die "the DKMS package pulled in rustc, or the kernel's source"
+    ! grep -ri warning "$NODE/var/lib/dkms" --include=make.log || die "the build gave a warning"
+}
+
+# A failed build would fail the kernel's own installation.
+decline_an_unfit_kernel() {
+    local output config=$NODE/usr/src/linux-headers-$RELEASE/include/config/auto.conf
+    on_node dkms remove "ummunotify/$(on_node modinfo -k "$RELEASE" -F version ummunotify)" --all
+    on_node dkms add "$(on_node sh -c 'echo /usr/src/ummunotify-*')"
+    sed -i.whole /^CONFIG_MMU_NOTIFIER=/d "$config"
+    output=$(on_node dkms autoinstall -k "$RELEASE" 2>&1) || die "DKMS failed: $output"
+    mv "$config.whole" "$config"
+    [[ $output == *"not building for "*"without CONFIG_MMU_NOTIFIER"* ]] ||
+        die "DKMS gave no reason: $output"
+}
+
+test_install_node() {
+    quietly "Running make install-node for Linux $SERIES" \
+        on_node make -C /srv/tree install-node RELEASE="$RELEASE"
+    quietly "Adding what builds the C programs" node_install pkgconf
+    boot_node dkms
+    quietly "Purging" purge_node
+}
+
 test_install() {
-    local release version debs log=$WORK/node.log
+    SERIES=${SERIES:-$STABLE_SERIES}
     build_debs "$WORK/debs"
     build_module
-    release=$(<"$SERIES_DIR/release")
-    version=$(dpkg-query -Wf '${Version}' "linux-modules-$release")
-
-    say "A compute node: the prebuilt module, and no compiler"
-    create_node "linux-"{base,modules}"-$release=$version"
-    mapfile -t debs < <(node_debs ummunotify-{'modules-*',common,tools})
-    node_install "${debs[@]}"
-    ! on_node sh -c 'command -v cc rustc' || die "the prebuilt package pulled in a compiler"
+    quietly "Creating a Debian 13 node" create_node
+    quietly "Installing the prebuilt module, with no compiler" install_prebuilt
     boot_node prebuilt
-    purge_node
+    quietly "Purging" purge_node
 
-    say "DKMS declines while the kernel's source is missing, and then builds"
-    mapfile -t debs < <(node_debs ummunotify-{dkms,common,tools} 'libummunotify*')
-    node_install pkgconf "${debs[@]}" "linux-kbuild-${release%-amd64}=$version" \
-        "linux-headers-"{"$release","${release%-amd64}-common"}"=$version" 2>&1 | tee "$log"
-    grep -q "apt install linux-source-$SERIES=$version" "$log" || die "DKMS gave no reason"
-    node_install "linux-source-$SERIES=$version"
-    on_node dkms autoinstall -k "$release"
+    quietly "Installing through DKMS, with no rustc" install_with_dkms
     boot_node dkms
+    quietly "Offering DKMS an unfit kernel" decline_an_unfit_kernel
+    test_install_node
 
-    say "A kernel without Rust still installs"
-    node_install tiny-initramfs linux-image-amd64 linux-headers-amd64 2>&1 | tee "$log"
-    grep -q "not building for .* without CONFIG_RUST" "$log" || die "DKMS gave no reason"
-
-    say "make install-node, which must reuse the metadata"
-    on_node make -C /srv/tree install-node RELEASE="$release"
-    ! grep -r "Generating the Rust metadata" "$NODE/var/lib/dkms" --include=make.log ||
-        die "the metadata was generated twice"
-    purge_node
+    SERIES=6.1
+    build_module
+    quietly "Creating a Debian 12 node" create_node
+    test_install_node
     say "The packages passed"
 }

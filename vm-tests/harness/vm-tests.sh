@@ -16,7 +16,8 @@ not_offered() {
 
 # run_vm_tests ARGUMENTS: one boot. On the debug kernel it ends with the search for leaks.
 run_vm_tests() {
-    local command="vm-tests $1" name lacks log
+    # The log has each test's time, which is an unstable option.
+    local command="RUSTC_BOOTSTRAP=1 vm-tests -Zunstable-options --report-time $1" name lacks log
     build_module
     build_broken_module
     if [[ $ARCH == arm64 ]]; then
@@ -34,7 +35,7 @@ run_vm_tests() {
         command+=" --skip nothing_has_leaked && vm-tests nothing_has_leaked"
     fi
     log=$(log_for "vm tests $KERNEL_NAME $BUILD")
-    boot "$command" | tee "$log" | { grep --line-buffered -av '\.\.\. ok$\|^$' || true; }
+    boot "$command" | tee "$log" | { grep --line-buffered -aEv '\.\.\. ok( <.*)?$|^$' || true; }
     grep -aq '^test result: ok\. [1-9]' "$log" || die "no VM test matches '$1'"
     echo "not offered by $KERNEL_NAME: $(wc -w <<<"$lacks"), listed in vm-tests/not-offered.txt"
 }
