@@ -30,7 +30,7 @@ pub fn is_offered(name: &str) -> bool {
 pub fn eventually(what: &str, mut done: impl FnMut() -> bool) {
     let began = Instant::now();
     while !done() {
-        assert!(began.elapsed() < Duration::from_secs(120), "never happened: {what}");
+        assert!(began.elapsed() < Duration::from_secs(60), "never happened: {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
 }

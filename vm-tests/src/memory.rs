@@ -24,6 +24,13 @@ impl Mapping {
         mapping
     }
 
+    /// Shared pages, all touched. A fork leaves these alone on every kernel.
+    pub fn shared(count: usize) -> Self {
+        let mapping = Self::new(Kind::Memfd, count * page_size());
+        mapping.populate();
+        mapping
+    }
+
     pub fn reserve(len: usize, alignment: usize) -> Self {
         Self(memory::Mapping::reserve(len, alignment).unwrap())
     }

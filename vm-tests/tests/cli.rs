@@ -72,7 +72,7 @@ fn the_doctor_finds_a_denied_missing_or_full_device() {
 fn status_sums_a_process_and_tames_its_name() {
     in_child(|| {
         nix::sys::prctl::set_name(c"\x1b[2J\n\xffx").unwrap();
-        let (memory, monitors) = (Mapping::pages(2), [(); 2].map(|()| Monitor::open().unwrap()));
+        let (memory, monitors) = (Mapping::shared(2), [(); 2].map(|()| Monitor::open().unwrap()));
         let _duplicate = monitors[0].as_fd().try_clone_to_owned().unwrap();
         for (page, monitor) in monitors.iter().enumerate() {
             monitor.register(memory.page(page), 1).unwrap();

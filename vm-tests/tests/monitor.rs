@@ -60,7 +60,7 @@ fn an_absent_denied_or_full_device_is_told_apart() {
 
 #[test]
 fn a_child_fails_at_once_and_leaves_the_parent_alone() {
-    let memory = Mapping::pages(1);
+    let memory = Mapping::shared(1);
     let mut monitor = Some(Monitor::open().unwrap());
     monitor.as_ref().unwrap().register(memory.range(), 1).unwrap();
     in_child(|| {

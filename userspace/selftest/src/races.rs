@@ -100,9 +100,11 @@ impl Track {
                 thread::yield_now();
             }
             let was_under_way = !is_over.load(Ordering::SeqCst);
+            let was_reported = sentinel.changed();
             body()?;
             zapper.join().map_err(|_| Obstacle::Failed("the zapping thread panicked".into()))??;
-            Ok(was_under_way)
+            let silence = || Obstacle::Failed("the device did not report the zap at all".into());
+            was_reported.then_some(was_under_way).ok_or_else(silence)
         })
     }
 }

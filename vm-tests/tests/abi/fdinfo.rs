@@ -12,15 +12,16 @@ fn it_counts_regions_hits_and_refusals() {
     protect(memory.page(3), libc::PROT_READ).unwrap();
     discard(memory.page(3));
     dev.read(1).unwrap();
+    let filtered = u64::from(vm_tests::is_offered("silent-protection"));
     let expected = [
         ("regions", 3),
         ("max-regions", 4_194_304),
-        ("pending", 1),
-        ("counter", 2),
+        ("pending", 2 - filtered),
+        ("counter", 3 - filtered),
         ("features", 1),
         ("hits-unmapped", 5),
-        ("hits-replaced", 4),
-        ("hits-filtered", 1),
+        ("hits-replaced", 5 - filtered),
+        ("hits-filtered", filtered),
         ("refused", 6),
     ];
     assert_eq!(expected.map(|(key, _)| (key, dev.info(key))), expected);

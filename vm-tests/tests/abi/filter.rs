@@ -1,28 +1,30 @@
 use serial_test::serial;
-use vm_tests::{device::*, huge_size, memory::*, page_size, pin::Pin, process::*, system};
+use vm_tests::{is_offered, device::*, huge_size, memory::*, page_size, pin::Pin, process::*, system};
 
 fn pud_size() -> usize {
     huge_size() / page_size() * huge_size()
 }
 
+/// Where a store would copy a write-protected pin, they are reported instead.
 #[test]
-fn d5_mprotect_fork_and_soft_dirty_are_silent() {
+fn mprotect_fork_and_soft_dirty_are_silent_where_pins_stay() {
     let (memory, dev) = (Mapping::pages(4), Dev::open());
     dev.register(memory.range(), 1).unwrap();
     let pin = Pin::new(memory.range());
-    let actions: [&dyn Fn(); 4] = [
-        &|| protect(memory.range(), libc::PROT_NONE).unwrap(),
-        &|| protect(memory.range(), READ_WRITE).unwrap(),
-        &|| in_child(|| store(memory.start, 1)),
-        &|| system::write("/proc/self/clear_refs", "4"),
-    ];
+    let protect_and_restore = || {
+        protect(memory.range(), libc::PROT_NONE).and(protect(memory.range(), READ_WRITE)).unwrap()
+    };
+    let mut actions: Vec<&dyn Fn()> = vec![&protect_and_restore];
+    let (fork, clear) = (|| in_child(|| store(memory.start, 1)), || system::write("/proc/self/clear_refs", "4"));
+    actions.push(&fork);
+    actions.extend(is_offered("soft-dirty").then_some(&clear as &dyn Fn()));
+    let is_silent = is_offered("silent-protection");
     for action in actions {
         let filtered = dev.info("hits-filtered");
         action();
-        assert!(dev.info("hits-filtered") > filtered);
+        assert_eq!((dev.info("hits-filtered") > filtered, dev.drain().is_empty()), (is_silent, is_silent));
     }
-    assert!(pin.is_fresh());
-    assert_eq!(dev.counter(), 0);
+    assert_eq!((pin.is_fresh(), dev.counter() == 0), (is_silent, is_silent));
 }
 
 #[test]
@@ -31,9 +33,10 @@ fn a_copy_on_write_after_fork_is_reported() {
     dev.register(memory.range(), 1).unwrap();
     let before = frame(memory.start);
     let child = fork(nix::unistd::pause);
-    assert_eq!(dev.counter(), 0);
+    let at_fork = dev.cookies();
     store(memory.start, 1);
     child.kill();
+    assert_eq!(at_fork.is_empty(), is_offered("silent-protection"));
     assert_ne!(frame(memory.start), before);
     assert_eq!(dev.cookies(), [1]);
 }
@@ -53,6 +56,7 @@ fn mprotect_is_reported_only_over_a_whole_aligned_pud() {
         store(range.start, 1);
         dev.register(range.start..range.start + 1, 1).unwrap();
         protect(range, libc::PROT_READ).unwrap();
+        let reported = reported || !is_offered("silent-protection");
         assert_eq!(dev.counter() == 1, reported, "{from:#x}..{to:#x}");
     }
 }

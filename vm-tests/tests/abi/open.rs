@@ -37,7 +37,7 @@ fn each_file_has_its_own_regions_and_threads_share_one() {
 
 #[test]
 fn a_forked_child_gets_ebadf_and_changes_nothing() {
-    let (memory, dev) = (Mapping::pages(2), Dev::open());
+    let (memory, dev) = (Mapping::shared(2), Dev::open());
     dev.register(memory.page(0), 1).unwrap();
     dev.register(memory.page(1), 2).unwrap();
     discard(memory.page(0));

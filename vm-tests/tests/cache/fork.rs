@@ -74,7 +74,7 @@ fn c8_both_sides_of_a_fork_see_the_right_bytes() {
 #[test]
 fn hooks_work_on_the_device_but_not_in_a_child() {
     let (memory, hooks, (sender, heard)) =
-        (Mapping::pages(2), Hooks::new(), std::sync::mpsc::channel());
+        (Mapping::shared(2), Hooks::new(), std::sync::mpsc::channel());
     hooks.subscribe(move |event| sender.send(event.range.clone()).unwrap()).unwrap();
     hooks.watch(memory.page(1)).unwrap();
     discard(memory.range());

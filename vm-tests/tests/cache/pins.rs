@@ -3,6 +3,31 @@ use nix::sys::resource::{setrlimit, Resource};
 use ummunotify::Error;
 use vm_tests::{device::is_readable, eventually, huge_size, memory::*, page_size, process::*};
 
+/// Not counting io_uring's workers.
+fn threads() -> usize {
+    let name = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("comm")).ok();
+    let names = std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+    names.filter(|name| !name.starts_with("iou-")).count()
+}
+
+#[track_caller]
+fn unpins_to(bytes: usize) {
+    if !vm_tests::is_offered("prompt-unpinning") {
+        eventually("the kernel unpins", || pinned_bytes() == bytes);
+    }
+    assert_eq!(pinned_bytes(), bytes);
+}
+
+#[test]
+fn a_mapped_file_is_pinned_or_the_error_says_why_not() {
+    let (memory, rig) = (Mapping::reserve(page_size(), page_size()), Rig::new());
+    let (file, flags) = (std::fs::File::open("/proc/self/exe").unwrap(), libc::MAP_PRIVATE | libc::MAP_FIXED);
+    map(memory.range(), READ_WRITE, flags, Some(&file)).unwrap();
+    let error = try_get(&rig.cache, memory.range(), Access::READ).err();
+    let said = error.map(|error| (error.errno(), error.to_string().contains("cannot pin a mapped file")));
+    assert_eq!(said, (!vm_tests::is_offered("file-pins")).then_some((libc::EOPNOTSUPP, true)));
+}
+
 #[test]
 fn c1_a_held_handle_survives_dontneed() {
     in_child(|| {
@@ -17,10 +42,8 @@ fn c1_a_held_handle_survives_dontneed() {
         drop(old);
         assert_eq!(pinned_bytes() - baseline, 32 * page_size());
         drop(clone);
-        assert_eq!(
-            (pinned_bytes() - baseline, rig.cache.stats().pinned_bytes),
-            (16 * page_size(), 16 * page_size())
-        );
+        assert_eq!(rig.cache.stats().pinned_bytes, 16 * page_size());
+        unpins_to(baseline + 16 * page_size());
     });
 }
 
@@ -51,7 +74,9 @@ fn c3_a_low_memlock_limit_evicts_idle_entries_only() {
             assert!(held.is_cached() && rig.ring.is_fresh(held.index(), memory.start));
             let stats = rig.cache.stats();
             assert!(stats.evictions >= 32, "{stats}");
-            assert_eq!(stats.pinned_bytes == 192 << 10, max_bytes.is_none(), "{stats}");
+            if vm_tests::is_offered("prompt-unpinning") {
+                assert_eq!(stats.pinned_bytes == 192 << 10, max_bytes.is_none(), "{stats}");
+            }
             let error = try_get(&rig.cache, memory.range(), Access::READ).unwrap_err();
             assert!(error.to_string().contains("ulimit -l"), "{error}");
         });
@@ -62,7 +87,6 @@ fn c3_a_low_memlock_limit_evicts_idle_entries_only() {
 fn c4_the_reaper_unpins_freed_memory() {
     in_child(|| {
         become_nobody();
-        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
         let (memory, rig) = (Mapping::pages(2048), Rig::with(4, |b| b.reaper(true)));
         let baseline = pinned_bytes();
         rig.get(memory.range());
@@ -81,11 +105,12 @@ fn c4_so_does_polling_with_no_thread() {
         let (memory, rig) = (Mapping::pages(16), Rig::new());
         let (baseline, fd) = (pinned_bytes(), rig.cache.fd().unwrap());
         rig.get(memory.range());
-        assert!(!is_readable(fd) && std::fs::read_dir("/proc/self/task").unwrap().count() == 1);
+        assert!(!is_readable(fd) && threads() == 1);
         drop(memory);
         assert!(is_readable(fd) && pinned_bytes() > baseline);
         rig.cache.drain().unwrap();
-        assert_eq!((pinned_bytes(), is_readable(fd)), (baseline, false));
+        assert!(!is_readable(fd));
+        unpins_to(baseline);
     });
 }
 

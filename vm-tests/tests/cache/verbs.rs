@@ -42,7 +42,11 @@ fn c6_read_only_memory_can_be_sent_and_stays_fresh() {
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
     assert!(try_get(&rdma.cache, memory.range(), Access::WRITE).is_err());
-    assert!(try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached());
+    // Where every pin copies a read-only page, every pin fires its own watch.
+    let before = frame(memory.start);
+    let is_cached = try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached();
+    let stays = vm_tests::is_offered("read-only-pins");
+    assert_eq!((is_cached, frame(memory.start) == before), (stays, stays));
     protect(memory.range(), READ_WRITE).unwrap();
     assert_eq!(stamp(memory.start), rdma.load(memory.start));
 }
@@ -64,6 +68,12 @@ fn c8_both_sides_of_a_fork_see_the_right_bytes_on_verbs() {
     let (memory, mut rdma, go) = (Mapping::pages(1), Loop::new(), nix::unistd::pipe().unwrap());
     let value = stamp(memory.start);
     assert_eq!(rdma.load(memory.start), value);
+    if std::env::var_os("RDMAV_FORK_SAFE").is_some() && !vm_tests::is_offered("copy-on-fork") {
+        // libibverbs leaves registered pages out of a child, so they must not stay cached.
+        let is_mapped = || advise(memory.range(), libc::MADV_NORMAL).is_ok();
+        in_child(|| assert!(!is_mapped()));
+        rdma.cache.flush().unwrap();
+    }
     let child = fork(|| {
         nix::unistd::read(&go.0, &mut [0]).unwrap();
         assert_eq!(load(memory.start), value);

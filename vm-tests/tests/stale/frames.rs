@@ -32,7 +32,9 @@ fn migration() {
     for kind in Kind::ALL {
         let memory = Mapping::new(kind, huge_size());
         stamp(memory.page(5).start);
-        moves(&memory, |page| migrate(page).unwrap());
+        // Older kernels move a huge page only when they are given its first address.
+        let head = |page| if kind.is_hugetlb() { memory.start } else { page };
+        moves(&memory, |page| migrate(head(page)).unwrap());
     }
 }
 
@@ -114,7 +116,8 @@ fn d5_numa_balancing_over_a_pin() {
             (0..1_000_000).for_each(|step| store(memory.page(step % 64).start, 1));
             frame(memory.page(40).start) != before
         });
-        assert!(dev.info("hits-filtered") > 0 && dev.cookies().contains(&2));
+        assert_eq!(dev.info("hits-filtered") > 0, vm_tests::is_offered("silent-protection"));
+        assert!(dev.cookies().contains(&2));
         assert!(pin.is_fresh());
     });
 }
