@@ -10,36 +10,52 @@ CARGO_TARGET_DIR ?= ../target
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
 OUT := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 SOURCES := ../Cargo.toml ../Cargo.lock Makefile \
-	$(shell find ../uapi ummunotify capi fabric selftest cli -name '*.rs' -o -name Cargo.toml)
+	preload/entry.c preload/exports.map \
+	$(shell find ../uapi ummunotify capi preload selftest cli -name '*.rs' -o -name Cargo.toml)
 
 bin := $(DESTDIR)$(PREFIX)/bin
 inc := $(DESTDIR)$(PREFIX)/include
 man := $(DESTDIR)$(PREFIX)/share/man/man1
 lib := $(DESTDIR)$(LIBDIR)
+libexec := $(DESTDIR)$(PREFIX)/libexec/ummunotify
 
 .PHONY: libs install uninstall header check-header
 .DELETE_ON_ERROR:
 
 libs: $(OUT)/c/libummunotify.a
 
+# $(call link_preload,FILE,FLAGS). The transports keep pointers into it, so it cannot be unloaded.
+link_preload = $(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror $2 -shared -fPIC $(LDFLAGS) \
+	-Wl,-soname,$1.0,--version-script=preload/exports.map,--gc-sections,--strip-debug \
+	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 \
+	preload/entry.c $(OUT)/libummunotify_preload.a -ldl -lpthread -lm
+
 # It is built last, so it stands for all of them, and `sudo make install` needs no cargo.
 # The archive becomes one object, in which only our symbols stay global: another Rust library's
 # copy of the standard library then cannot clash with ours.
 $(OUT)/c/libummunotify.a: $(SOURCES)
 	$(CARGO) build --locked --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR) \
-		-p ummunotify-capi -p ummunotify-fabric -p ummunotify-cli
+		-p ummunotify-capi -p ummunotify-preload -p ummunotify-cli
 	mkdir -p $(@D)
-	cp $(OUT)/ummunotify $(OUT)/libummunotify_capi.so $(OUT)/libummunotify_fabric.so $(@D)
+	cp $(OUT)/ummunotify $(@D)
+	cp $(OUT)/libummunotify_capi.so $(@D)/libummunotify.so
+	$(call link_preload,libummunotify-fabric.so,)
+	$(call link_preload,libummunotify-preload.so,-DPRELOAD)
 	$(LD) -r --force-group-allocation --whole-archive $(OUT)/libummunotify_capi.a -o $(@:.a=.o)
 	$(OBJCOPY) --strip-debug -R .llvmbc -R .llvmcmd -w -G 'ummunotify_*' $(@:.a=.o)
 	rm -f $@
 	$(AR) rcs $@ $(@:.a=.o)
 
-# $(call install_library,NAME,CRATE,DESCRIPTION)
-define install_library
-install -CDm755 $(OUT)/c/libummunotify_$2.so '$(lib)/lib$1.so.$(VERSION)'
+# $(call install_shared,NAME)
+define install_shared
+install -CDm755 $(OUT)/c/lib$1.so '$(lib)/lib$1.so.$(VERSION)'
 ln -sf lib$1.so.$(VERSION) '$(lib)/lib$1.so.0'
 ln -sf lib$1.so.0 '$(lib)/lib$1.so'
+endef
+
+# $(call install_library,NAME,FOLDER,DESCRIPTION)
+define install_library
+$(call install_shared,$1)
 install -CDm644 $2/include/$1.h '$(inc)/$1.h'
 sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' \
 	-e 's|@NAME@|$1|; s|@DESCRIPTION@|$3|' library.pc.in | \
@@ -48,15 +64,19 @@ endef
 
 install: libs
 	$(call install_library,ummunotify,capi,A memory registration cache that is never stale)
-	$(call install_library,ummunotify-fabric,fabric,The ummunotify monitor for libfabric)
+	$(call install_library,ummunotify-fabric,preload,The ummunotify monitor for libfabric)
+	$(call install_shared,ummunotify-preload)
+	mkdir -p '$(libexec)'
+	ln -sfr '$(lib)/libummunotify-preload.so' '$(libexec)/libummunotify-preload.so'
 	install -CDm644 $(OUT)/c/libummunotify.a '$(lib)/libummunotify.a'
 	install -CDm644 ../uapi/include/linux/ummunotify.h '$(inc)/linux/ummunotify.h'
 	install -CDm755 $(OUT)/c/ummunotify '$(bin)/ummunotify'
 	install -CDm644 cli/ummunotify.1 '$(man)/ummunotify.1'
 
 uninstall:
-	rm -f $(foreach name,ummunotify ummunotify-fabric,'$(inc)/$(name).h' \
+	rm -f $(foreach name,ummunotify ummunotify-fabric ummunotify-preload,'$(inc)/$(name).h' \
 		'$(lib)/pkgconfig/$(name).pc' $(foreach end,so so.0 so.$(VERSION),'$(lib)/lib$(name).$(end)'))
+	rm -rf '$(libexec)'
 	rm -f '$(lib)/libummunotify.a' '$(inc)/linux/ummunotify.h' '$(bin)/ummunotify' \
 		'$(man)/ummunotify.1'
 
@@ -65,6 +85,4 @@ SHIM := ../kmod/sys/portable
 check-header: VERIFY := --verify
 header check-header:
 	cbindgen -q $(VERIFY) -c capi/cbindgen.toml -o capi/include/ummunotify.h capi/src/lib.rs
-	cbindgen -q $(VERIFY) -c fabric/cbindgen.toml -o fabric/include/ummunotify-fabric.h \
-		fabric/src/lib.rs
 	cbindgen -q $(VERIFY) -c $(SHIM)/cbindgen.toml -o $(SHIM)/boundary.h $(SHIM)/boundary.rs

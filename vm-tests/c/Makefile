@@ -9,14 +9,18 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 # Those that need only libc, and so run in the arm64 guest too.
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan fabric fabric-linked \
-	mpi ucx-example)
+	fabric-open mpi mpi-mpich pinner plugins rcache ucx-example) \
+	$(addprefix $(STAGE)/,lib/fabric.so lib/rcache.so lib/libwindow.so providers/libmock-fi.so)
+OLD := $(BIN)/old-fabric $(BIN)/old-ucp
 
-.PHONY: all bare
-all: $(BARE) $(PROGRAMS)
+.PHONY: all bare old
+all: $(BARE) $(PROGRAMS) $(STAGE)/twin $(STAGE)/future
 bare: $(BARE)
+old: $(OLD)
 
-$(BARE) $(PROGRAMS): check.h ../../uapi/include/linux/ummunotify.h
-$(PROGRAMS): $(LIBRARY) $(wildcard $(STAGE)/include/*.h)
+$(BARE) $(PROGRAMS) $(OLD): check.h buffer.h ../../uapi/include/linux/ummunotify.h
+$(BIN)/capi-static: $(LIBRARY)
+$(filter $(BIN)/capi%,$(PROGRAMS)): $(STAGE)/include/ummunotify.h
 
 $(BIN)/client64: client.c
 	$(CC) $(CFLAGS) -o $@ client.c
@@ -50,8 +54,61 @@ $(BIN)/fabric: fabric.c
 $(BIN)/fabric-linked: fabric.c
 	$(CC) $(CFLAGS) -DLINKED -o $@ fabric.c -lfabric $(call package,ummunotify-fabric)
 
+$(BIN)/fabric-open: fabric-open.c
+	$(CC) $(CFLAGS) -o $@ fabric-open.c -lfabric
+
 $(BIN)/mpi: mpi.c
-	mpicc $(CFLAGS) -o $@ mpi.c
+	mpicc.openmpi $(CFLAGS) -o $@ mpi.c
+
+$(BIN)/mpi-mpich: mpi.c
+	mpicc.mpich $(CFLAGS) -o $@ mpi.c
+
+$(BIN)/pinner: pinner.c
+	$(CC) $(CFLAGS) -o $@ pinner.c -libverbs $(call package,ummunotify-fabric) -Wl,-rpath,$(STAGE)/lib
+
+$(BIN)/plugins: plugins.c
+	$(CC) $(CFLAGS) -o $@ plugins.c
+
+$(BIN)/rcache: rcache.c
+	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ rcache.c -lucs
+
+$(STAGE)/lib/rcache.so: rcache.c
+	$(CC) $(CFLAGS) -Wno-unused-parameter -shared -fPIC -o $@ rcache.c -lucs
+
+$(STAGE)/lib/fabric.so: fabric.c
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric
+
+$(STAGE)/lib/libwindow.so: window.c
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ window.c
+
+$(STAGE)/providers/libmock-fi.so: provider.c
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ provider.c
+
+SYSTEM := /usr/lib/x86_64-linux-gnu
+UCX_VERSION = $(shell pkg-config --modversion ucx)
+
+# Second copies of the libraries under other names, as in a Python wheel, and plugins that use them.
+$(STAGE)/twin: RENAME = -e 's/\(libuc[mstp]\.so\)\.0/\1.7/g; s/\(libfabric\.so\)\.1/\1.7/g' \
+	-e 's/$(UCX_VERSION)/$(basename $(UCX_VERSION)).9/g'
+$(STAGE)/twin: $(STAGE)/lib/fabric.so $(STAGE)/lib/rcache.so
+	rm -rf $@ && mkdir $@
+	for name in ucm ucs uct ucp fabric; do \
+		LC_ALL=C sed $(RENAME) $(SYSTEM)/lib$$name.so >$@/lib$$name.so.7; done
+	ln -s libucp.so.7 $@/libucp.so.0
+	for name in fabric rcache; do LC_ALL=C sed $(RENAME) $(STAGE)/lib/$$name.so >$@/$$name.so; done
+
+# A UCX that claims a release which does not exist yet.
+$(STAGE)/future:
+	mkdir $@
+	cp $(SYSTEM)/libucs.so.0 $@
+	LC_ALL=C sed 's/$(UCX_VERSION)/1.99.9/g' $(SYSTEM)/libucp.so.0 >$@/libucp.so.0
+
+# The harness passes OLD_STACKS, where it has unpacked Debian 12's packages.
+$(OLD): OLD_LIB = $(OLD_STACKS)/debian$(SYSTEM)
+$(OLD): $(BIN)/old-%: %.c
+	$(CC) $(CFLAGS) -isystem $(OLD_STACKS)/debian/usr/include -o $@ $*.c -L$(OLD_LIB) \
+		-Wl,--as-needed,-rpath-link,$(OLD_LIB) -lfabric -lucp
 
 $(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c
 	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ $< $(call package,ummunotify) -lucs -lucm

@@ -3,16 +3,22 @@
  * RDMA, and prints whether it got the bytes that the CPU sees. Each argument names a scene.
  */
 #include "check.h"
+#include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
 #include <stdbool.h>
 #include <string.h>
+#include <sys/wait.h>
 #ifdef LINKED
 #include <ummunotify-fabric.h>
 #endif
 
 struct domain {
+	struct fi_info *info;
+	struct fid_fabric *fabric;
 	struct fid_domain *domain;
 	struct fid_ep *endpoint;
 	struct fid_cq *queue;
@@ -44,7 +50,7 @@ static struct domain open_domain(void)
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->caps = FI_RMA;
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-	CHECK(!fi_getinfo(FI_VERSION(1, 18), "192.0.2.1", NULL, FI_SOURCE, hints, &info));
+	CHECK(!fi_getinfo(FI_VERSION(1, 17), "192.0.2.1", NULL, FI_SOURCE, hints, &info));
 	CHECK(!fi_fabric(info->fabric_attr, &fabric, NULL));
 	CHECK(!fi_domain(fabric, info, &d.domain, NULL));
 	CHECK(!fi_av_open(d.domain, &av_attr, &av, NULL));
@@ -54,6 +60,8 @@ static struct domain open_domain(void)
 	CHECK(!fi_ep_bind(d.endpoint, &d.queue->fid, FI_TRANSMIT | FI_RECV));
 	CHECK(!fi_enable(d.endpoint) && !fi_getname(&d.endpoint->fid, name, &name_length));
 	CHECK(fi_av_insert(av, name, 1, &d.self, 0, NULL) == 1);
+	d.info = info;
+	d.fabric = fabric;
 	d.inbox = map_at(NULL, PAGE);
 	d.inbox_mr = reg(&d, d.inbox, PAGE);
 	return d;
@@ -105,13 +113,19 @@ static long pinned_kib(void)
 	return atol(strstr(text, "VmPin:") + 6);
 }
 
+static char *map_new_file(int *file)
+{
+	*file = memfd_create("buffer", 0);
+	CHECK(!ftruncate(*file, PAGE));
+	return mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, *file, 0);
+}
+
 static void changes(struct domain *d)
 {
-	int file = memfd_create("buffer", 0);
-	char *private = map_at(NULL, PAGE);
-	char *shared = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	int file;
+	char *private = map_at(NULL, PAGE), *shared = map_new_file(&file);
 
-	CHECK(!ftruncate(file, PAGE) && is_fresh(d, private) && is_fresh(d, shared));
+	CHECK(is_fresh(d, private) && is_fresh(d, shared));
 	CHECK(is_cached(d, private) && is_cached(d, shared));
 	CHECK(!syscall(SYS_munmap, private, PAGE));
 	replace_raw(private, PAGE);
@@ -152,11 +166,77 @@ static void pins(struct domain *d)
 	puts("pins: back to the baseline");
 }
 
+/* It needs libwindow.so. */
+static void window(struct domain *d)
+{
+	char *buffer = map_new_file(dlsym(RTLD_DEFAULT, "window_file"));
+
+	*(void **)dlsym(RTLD_DEFAULT, "window_address") = buffer;
+	key_of(d, buffer, PAGE);
+	printf("window: %s\n", is_fresh(d, buffer) ? "fresh" : "stale");
+}
+
+/* The regions on all of this process's descriptors of the device. */
+static long watches(void)
+{
+	DIR *folder = opendir("/proc/self/fdinfo");
+	long sum = 0;
+
+	for (struct dirent *entry; (entry = readdir(folder));) {
+		int fd = openat(dirfd(folder), entry->d_name, O_RDONLY);
+		char text[4096] = "", *line;
+
+		if (read(fd, text, sizeof(text) - 1) > 0 && (line = strstr(text, "ummunotify-regions:")))
+			sum += atol(strchr(line, ':') + 1);
+		close(fd);
+	}
+	closedir(folder);
+	return sum;
+}
+
+static char *cache_many(struct domain *d, int count)
+{
+	char *buffers = map_at(NULL, 2 * count * PAGE);
+
+	for (int i = 0; i < count; i++)
+		key_of(d, buffers + 2 * i * PAGE, PAGE);
+	return buffers;
+}
+
+static void frees(struct domain *d)
+{
+	long baseline = watches();
+	char *buffers = cache_many(d, 500);
+
+	CHECK(watches() >= 500 && !munmap(buffers, 2 * 500 * PAGE));
+	while (watches() > baseline)
+		usleep(1000);
+	puts("frees: the watches have gone");
+}
+
+/* Each fork comes while our thread is telling libfabric of freed buffers, under its lock. */
+static void forks(struct domain *d)
+{
+	int status;
+
+	for (int round = 0; round < 20; round++) {
+		CHECK(!munmap(cache_many(d, 200), 2 * 200 * PAGE));
+		if (fork() == 0) {
+			struct fid_domain *another;
+
+			alarm(20);
+			_exit(fi_domain(d->fabric, d->info, &another, NULL) != 0);
+		}
+		CHECK(wait(&status) > 0 && WIFEXITED(status));
+	}
+	puts("forks: no child hung");
+}
+
 int main(int argc, char **argv)
 {
 	struct domain d;
 
-	alarm(600);
+	alarm(300);
 #ifdef LINKED
 	if (strcmp(argv[1], "late"))
 		CHECK(!ummunotify_fabric_install() && !ummunotify_fabric_install());
@@ -169,6 +249,14 @@ int main(int argc, char **argv)
 			two_domains(&d);
 		else if (!strcmp(argv[i], "pins"))
 			pins(&d);
+		else if (!strcmp(argv[i], "window"))
+			window(&d);
+		else if (!strcmp(argv[i], "frees"))
+			frees(&d);
+		else if (!strcmp(argv[i], "forks"))
+			forks(&d);
+		else if (!strcmp(argv[i], "glibc"))
+			printf("glibc %s\n", gnu_get_libc_version());
 #ifdef LINKED
 		else if (!strcmp(argv[i], "late"))
 			CHECK(ummunotify_fabric_install() == -EBUSY);
@@ -176,5 +264,5 @@ int main(int argc, char **argv)
 		else
 			CHECK(!"a known scene");
 	}
-	return 0;
+	return fflush(stdout);
 }

@@ -1,29 +1,144 @@
-/* Rank 0 sends large messages from a buffer whose pages it keeps replacing. Rank 1 checks them. */
-#include "check.h"
+/*
+ * An ordinary MPI program for two ranks. Between two messages that have finished, one rank gives
+ * its buffer new pages. Rank 1 checks the bytes. Each argument names a scene.
+ */
+#include "buffer.h"
 #include <mpi.h>
-#include <string.h>
+#include <pthread.h>
 
-#define LENGTH (1 << 20)
-#define MESSAGES 4
+#define THREAD_ROUNDS 6
+
+static const char *const SIDES[] = { "sender", "receiver" };
+static int rank;
+
+/* Each returns whether rank 1 got `byte`, and true on rank 0. */
+typedef bool transfer(char *start, char byte, int tag);
+
+static bool two_sided(char *start, char byte, int tag)
+{
+	memset(start, rank == 0 ? byte : 0, LENGTH);
+	if (rank == 0)
+		MPI_Send(start, LENGTH, MPI_CHAR, 1, tag, MPI_COMM_WORLD);
+	else
+		MPI_Recv(start, LENGTH, MPI_CHAR, 0, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+	return is_all(start, byte);
+}
+
+static bool one_sided(char *start, char byte, int tag)
+{
+	MPI_Win window;
+
+	(void)tag;
+	memset(start, rank == 0 ? byte : 0, LENGTH);
+	MPI_Win_create(start, rank == 0 ? 0 : LENGTH, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+	MPI_Win_fence(0, window);
+	if (rank == 0)
+		MPI_Put(start, LENGTH, MPI_CHAR, 1, 0, LENGTH, MPI_CHAR, window);
+	MPI_Win_fence(0, window);
+	MPI_Win_free(&window);
+	return is_all(start, byte);
+}
+
+static void on_each_side(const char *scene, transfer *move, enum change first, enum change end)
+{
+	for (int side = 0; side < 2; side++) {
+		int wrong = 0;
+
+		for (enum change change = first; change < end; change++) {
+			struct buffer buffer = new_buffer(change);
+
+			CHECK(move(buffer.start, 1, 0));
+			if (rank == side)
+				apply(change, buffer);
+			wrong += !move(buffer.start, 2, 0);
+		}
+		if (rank == 1)
+			print_result(scene, SIDES[side], wrong, end - first);
+	}
+}
+
+static void *churn(void *side)
+{
+	struct buffer buffer = new_buffer(PUNCH);
+	long wrong = 0;
+
+	for (int round = 1; round <= THREAD_ROUNDS; round++) {
+		wrong += !two_sided(buffer.start, round, (long)side);
+		if (rank == (long)side)
+			apply(PUNCH, buffer);
+	}
+	return (void *)wrong;
+}
+
+/* One thread's buffer changes at the sender, while the other's changes at the receiver. */
+static void threads(void)
+{
+	pthread_t thread[2];
+	void *wrong;
+
+	for (long side = 0; side < 2; side++)
+		CHECK(!pthread_create(&thread[side], NULL, churn, (void *)side));
+	for (int side = 0; side < 2; side++) {
+		CHECK(!pthread_join(thread[side], &wrong));
+		if (rank == 1)
+			print_result("threads", SIDES[side], (long)wrong, THREAD_ROUNDS);
+	}
+}
+
+/* An event comes for a buffer that is being sent, and then another lookup. No byte changes. */
+static void in_use(void)
+{
+	struct buffer buffer = new_buffer(PUNCH), other = new_buffer(MREMAP);
+	MPI_Request request;
+
+	memset(buffer.start, rank == 0 ? 7 : 0, LENGTH);
+	if (rank == 0) {
+		MPI_Isend(buffer.start, LENGTH, MPI_CHAR, 1, 1, MPI_COMM_WORLD, &request);
+		CHECK(!syscall(SYS_madvise, buffer.start, LENGTH, MADV_DONTNEED));
+	}
+	CHECK(two_sided(other.start, 1, 0));
+	if (rank == 1)
+		MPI_Irecv(buffer.start, LENGTH, MPI_CHAR, 0, 1, MPI_COMM_WORLD, &request);
+	MPI_Wait(&request, MPI_STATUS_IGNORE);
+	CHECK(is_all(buffer.start, 7) && two_sided(buffer.start, 8, 0));
+}
+
+/* The pin breaks copy-on-write, which fires our watch, though the program has changed nothing. */
+static void only_read(void)
+{
+	char *zeros = new_buffer(MREMAP).start;
+
+	CHECK(is_all(zeros, 0));
+	for (int round = 0; round < 2; round++)
+		if (rank == 0)
+			MPI_Send(zeros, LENGTH, MPI_CHAR, 1, 0, MPI_COMM_WORLD);
+		else
+			MPI_Recv(zeros, LENGTH, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
 
 int main(int argc, char **argv)
 {
-	char *buffer = map_at(NULL, LENGTH);
-	int rank, right = 0;
+	int wanted = strcmp(argv[argc - 1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, given;
 
-	MPI_Init(&argc, &argv);
+	alarm(300);
+	MPI_Init_thread(&argc, &argv, wanted, &given);
+	CHECK(given >= wanted);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-	for (int message = 1; message <= MESSAGES; message++) {
-		if (rank == 0) {
-			replace_raw(buffer, LENGTH);
-			memset(buffer, message, LENGTH);
-			MPI_Send(buffer, LENGTH, MPI_CHAR, 1, 0, MPI_COMM_WORLD);
-		} else {
-			MPI_Recv(buffer, LENGTH, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-			right += buffer[0] == message && !memcmp(buffer, buffer + 1, LENGTH - 1);
-		}
+	for (int i = 1; i < argc; i++) {
+		if (!strcmp(argv[i], "two-sided"))
+			on_each_side(argv[i], two_sided, MREMAP, UNSEEN_CHANGES);
+		else if (!strcmp(argv[i], "one-sided"))
+			on_each_side(argv[i], one_sided, MREMAP, TRUNCATE);
+		else if (!strcmp(argv[i], "munmap"))
+			on_each_side(argv[i], two_sided, MUNMAP, MUNMAP + 1);
+		else if (!strcmp(argv[i], "in-use"))
+			in_use();
+		else if (!strcmp(argv[i], "only-read"))
+			only_read();
+		else if (!strcmp(argv[i], "threads"))
+			threads();
+		else
+			CHECK(!"a known scene");
 	}
-	if (rank == 1)
-		printf("%d of %d messages were right\n", right, MESSAGES);
 	return MPI_Finalize();
 }

@@ -14,6 +14,7 @@ lint_text() {
     tracked ls-files -z '*.rs' | xargs -0 rustfmt --check
     tracked grep -zlE '^#!.*\b(ba)?sh$|^# shellcheck shell=' |
         xargs -0 shellcheck --external-sources --source-path=SCRIPTDIR
+    tracked ls-files -z '*.py' | xargs -0 flake8 --max-line-length=100
     make -s -C userspace check-header || die "a C header is out of date: run 'make header'"
     diff <(readme_example) <(tail -n +3 userspace/ummunotify/examples/readme.rs) ||
         die "the README's example differs from examples/readme.rs"

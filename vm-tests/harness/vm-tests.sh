@@ -26,6 +26,7 @@ run_vm_tests() {
         build_vm_tests
         local -x RDMA=1
     fi
+    if [[ $1 == *old_stacks* ]]; then build_old_stacks; else command+=" --skip old_stacks::"; fi
     lacks=$(not_offered | cut -d' ' -f1)
     while read -r name; do
         [[ $name != *::* ]] || command+=" --skip $name"
@@ -83,6 +84,7 @@ test_every_kernel() {
         on SERIES="$series"
     done
     on ARCH=arm64
+    on SERIES="$STABLE_SERIES" FILTER=old_stacks::
     on_backports SERIES=7.2
     for portable in 0 1; do
         on_backports PORTABLE=$portable

@@ -1,10 +1,11 @@
 //! `ummunotify doctor`
 
-use crate::kernel;
+use crate::{kernel, stacks};
 use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
 use serde::Serialize;
 use std::{fmt, fs, os::fd::AsRawFd, os::unix::fs::MetadataExt};
 use ummunotify::{Error, Monitor, DEVICE_PATH};
+use ummunotify_preload::releases::series_of;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,6 +51,7 @@ struct Check {
 pub struct Report {
     pub healthy: bool,
     checks: Vec<Check>,
+    stacks: Vec<stacks::Build>,
 }
 
 pub fn examine() -> Report {
@@ -69,7 +71,8 @@ pub fn examine() -> Report {
         ),
     ];
     let checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
-    Report { healthy: checks.iter().all(|check| check.finding.status != Verdict::Fail), checks }
+    let healthy = checks.iter().all(|check| check.finding.status != Verdict::Fail);
+    Report { healthy, checks, stacks: stacks::find() }
 }
 
 fn check_kernel(release: &str, loaded: bool) -> Finding {
@@ -86,7 +89,7 @@ fn check_kernel(release: &str, loaded: bool) -> Finding {
             format!("Linux {release} cannot load the module: it lacks CONFIG_MMU_NOTIFIER"),
             "boot a kernel that has it, as distributions' own kernels do",
         ),
-        Some(_) if kernel::series(release).is_some_and(|series| series < kernel::OLDEST) => warn(
+        Some(_) if series_of(release).is_some_and(|series| series < kernel::OLDEST) => warn(
             format!("the module may not build for Linux {release}"),
             format!("use Linux {major}.{minor} or later"),
         ),
@@ -202,6 +205,6 @@ impl fmt::Display for Report {
                 writeln!(f, "{:17} cure: {cure}", "")?;
             }
         }
-        Ok(())
+        self.stacks.iter().try_for_each(|build| build.fmt(f))
     }
 }

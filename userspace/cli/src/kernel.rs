@@ -14,11 +14,6 @@ pub fn release() -> String {
     name.map(|name| name.release().to_string_lossy().into_owned()).unwrap_or_default()
 }
 
-pub fn series(release: &str) -> Option<(u32, u32)> {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().ok());
-    Some((numbers.next()??, numbers.next()??))
-}
-
 pub fn module_is_loaded() -> bool {
     Path::new("/sys/module/ummunotify/initstate").exists()
 }
@@ -48,17 +43,5 @@ pub fn has_mmu_notifiers(release: &str) -> Option<bool> {
         None => read("/proc/kallsyms")
             .filter(|symbols| !symbols.is_empty())
             .map(|symbols| symbols.contains(" mmu_notifier_register\n")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_release_has_a_series() {
-        assert_eq!(series("7.3.4+deb13-amd64"), Some((7, 3)));
-        assert_eq!(series("6.12-rc1"), Some((6, 12)));
-        assert_eq!(series(""), None);
     }
 }

@@ -2,17 +2,19 @@
 
 mod doctor;
 mod kernel;
+mod run;
 mod selftest;
+mod stacks;
 mod status;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use std::{
     fmt::Display,
     io::{self, Write},
     process::ExitCode,
 };
 
-/// Checks this node's ummunotify module, and lists who uses it.
+/// Protects MPI jobs from stale memory registrations, and checks this node's ummunotify module.
 #[derive(Parser)]
 #[command(name = "ummunotify", version)]
 struct Arguments {
@@ -25,6 +27,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program with its UCX, Open MPI and libfabric caches protected
+    Run(run::Options),
     /// Check that this user can use the module; exit with 1 if not
     Doctor,
     /// Prove on this kernel that no replaced page goes unreported; exit with 1 if one does
@@ -41,9 +45,14 @@ fn print(report: &(impl Display + serde::Serialize), json: bool) -> io::Result<(
     }
 }
 
-/// Returns whether all is well.
-fn run(Arguments { command, json }: Arguments) -> io::Result<bool> {
-    match command {
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let is_well = match command {
+        Command::Run(_) if json => {
+            let advice = "run has no --json: use --report FILE";
+            Arguments::command().error(clap::error::ErrorKind::ArgumentConflict, advice).exit()
+        }
+        Command::Run(options) => return run::launch(options),
         Command::Doctor => {
             let report = doctor::examine();
             print(&report, json).map(|()| report.healthy)
@@ -52,11 +61,8 @@ fn run(Arguments { command, json }: Arguments) -> io::Result<bool> {
             let report = selftest::run();
             print(&report, json).map(|()| report.passed)
         }
-        Command::Status => print(&status::survey()?, json).map(|()| true),
-    }
-}
-
-fn main() -> ExitCode {
-    let well = run(Arguments::parse()).inspect_err(|error| eprintln!("ummunotify: {error}"));
-    ExitCode::from(u8::from(!well.unwrap_or(false)))
+        Command::Status => status::survey().and_then(|report| print(&report, json)).map(|()| true),
+    };
+    let is_well = is_well.inspect_err(|error| eprintln!("ummunotify: {error}"));
+    ExitCode::from(u8::from(!is_well.unwrap_or(false)))
 }

@@ -63,7 +63,10 @@ mod simulator;
 mod sync;
 
 pub use backend::{Access, Backend};
-pub use cache::{stats_requested, Builder, Cache, Handle, Invalidations, Mode, Policy, Stats};
+pub use cache::{
+    stats_requested, switch_from_environment, Builder, Cache, Handle, Invalidations, Mode, Policy,
+    Stats,
+};
 pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
 pub use monitor::{device::DEVICE_PATH, Event, Monitor};

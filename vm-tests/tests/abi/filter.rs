@@ -1,5 +1,7 @@
 use serial_test::serial;
-use vm_tests::{is_offered, device::*, huge_size, memory::*, page_size, pin::Pin, process::*, system};
+use vm_tests::{
+    device::*, huge_size, is_offered, memory::*, page_size, pin::Pin, process::*, system,
+};
 
 fn pud_size() -> usize {
     huge_size() / page_size() * huge_size()
@@ -15,14 +17,18 @@ fn mprotect_fork_and_soft_dirty_are_silent_where_pins_stay() {
         protect(memory.range(), libc::PROT_NONE).and(protect(memory.range(), READ_WRITE)).unwrap()
     };
     let mut actions: Vec<&dyn Fn()> = vec![&protect_and_restore];
-    let (fork, clear) = (|| in_child(|| store(memory.start, 1)), || system::write("/proc/self/clear_refs", "4"));
+    let (fork, clear) =
+        (|| in_child(|| store(memory.start, 1)), || system::write("/proc/self/clear_refs", "4"));
     actions.push(&fork);
     actions.extend(is_offered("soft-dirty").then_some(&clear as &dyn Fn()));
     let is_silent = is_offered("silent-protection");
     for action in actions {
         let filtered = dev.info("hits-filtered");
         action();
-        assert_eq!((dev.info("hits-filtered") > filtered, dev.drain().is_empty()), (is_silent, is_silent));
+        assert_eq!(
+            (dev.info("hits-filtered") > filtered, dev.drain().is_empty()),
+            (is_silent, is_silent)
+        );
     }
     assert_eq!((pin.is_fresh(), dev.counter() == 0), (is_silent, is_silent));
 }

@@ -21,10 +21,12 @@ fn unpins_to(bytes: usize) {
 #[test]
 fn a_mapped_file_is_pinned_or_the_error_says_why_not() {
     let (memory, rig) = (Mapping::reserve(page_size(), page_size()), Rig::new());
-    let (file, flags) = (std::fs::File::open("/proc/self/exe").unwrap(), libc::MAP_PRIVATE | libc::MAP_FIXED);
+    let (file, flags) =
+        (std::fs::File::open("/proc/self/exe").unwrap(), libc::MAP_PRIVATE | libc::MAP_FIXED);
     map(memory.range(), READ_WRITE, flags, Some(&file)).unwrap();
     let error = try_get(&rig.cache, memory.range(), Access::READ).err();
-    let said = error.map(|error| (error.errno(), error.to_string().contains("cannot pin a mapped file")));
+    let said =
+        error.map(|error| (error.errno(), error.to_string().contains("cannot pin a mapped file")));
     assert_eq!(said, (!vm_tests::is_offered("file-pins")).then_some((libc::EOPNOTSUPP, true)));
 }
 

@@ -1,16 +1,38 @@
-//! The C library, and unmodified libfabric, UCX and Open MPI. The programs are in `vm-tests/c`.
+//! The C library, and unmodified libfabric, UCX and MPIs. The programs are in `vm-tests/c`.
 
+mod launcher;
 mod libfabric;
+mod mpi;
+mod ucx;
 
 use serial_test::serial;
 use vm_tests::{process::sh, system::Module};
 
-const FRESH: &str = "raw munmap: fresh\nhole punch: fresh\n";
-const STALE: &str = "raw munmap: stale\nhole punch: stale\n";
+pub const FRESH: &str = "raw munmap: fresh\nhole punch: fresh\n";
+pub const STALE: &str = "raw munmap: stale\nhole punch: stale\n";
+
+/// Runs a command that must succeed, with the transports' settings for the guest's network.
+#[track_caller]
+pub fn over_soft_roce(command: &str) -> String {
+    sh(&format!(". vm-tests/soft-roce.env; {command}"))
+}
+
+/// Runs a command that we must stop, for `reason`.
+#[track_caller]
+fn stops(command: &str, reason: &str) -> String {
+    prints(&format!("{command}; test $? = 125"), &[reason, "the job stops"])
+}
+
+/// Takes the lines of a file that `--report` has written.
+fn reports(path: &str) -> Vec<serde_json::Value> {
+    let text = std::fs::read_to_string(path).unwrap();
+    std::fs::remove_file(path).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
 
 #[track_caller]
 fn prints(command: &str, wanted: &[&str]) -> String {
-    let output = sh(command);
+    let output = over_soft_roce(command);
     assert!(wanted.iter().all(|text| output.contains(text)), "`{command}` printed:\n{output}");
     output
 }
@@ -36,18 +58,20 @@ fn the_libraries_export_only_their_own_symbols() {
         assert!(symbols.contains("ummunotify_"));
         symbols
             .lines()
-            .filter(|name| !name.starts_with("ummunotify_"))
+            .filter_map(|name| name.split('@').next())
+            // The names of versions are in capitals.
+            .filter(|name| {
+                !name.starts_with("ummunotify_") && !name.starts_with(char::is_uppercase)
+            })
             .collect::<Vec<_>>()
             .join(" ")
     };
     assert_eq!(foreign("-D", "libummunotify.so"), "");
     assert_eq!(foreign("-g", "libummunotify.a"), "");
-    assert_eq!(foreign("-D", "libummunotify-fabric.so"), "fi_fabric fi_open");
+    assert_eq!(
+        foreign("-D", "libummunotify-fabric.so"),
+        "fi_fabric fi_open ibv_reg_mr ibv_reg_mr_iova2"
+    );
+    assert_eq!(foreign("-D", "libummunotify-preload.so").split(' ').count(), 10);
     prints("readelf -d $STAGE/bin/capi", &["[libummunotify.so.0]"]);
-}
-
-#[test]
-fn ucx_is_stale_without_us_and_fresh_with_us() {
-    assert_eq!(sh("ucx-example --without"), format!("6 sends, 2 registrations\n{STALE}"));
-    assert_eq!(sh("ucx-example"), format!("6 sends, 2 registrations\n{FRESH}"));
 }

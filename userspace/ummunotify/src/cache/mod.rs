@@ -18,7 +18,7 @@ mod table;
 
 pub use builder::Builder;
 pub use entry::Handle;
-pub use settings::{stats_requested, Policy};
+pub use settings::{stats_requested, switch_from_environment, Policy};
 pub use stats::{Invalidations, Stats};
 
 use crate::{Access, Backend, Error, Monitor, Reaper, Result};

@@ -16,6 +16,13 @@ pub enum Policy {
     Off,
 }
 
+impl Policy {
+    /// What `UMMUNOTIFY_CACHE` asks for, for adapters with a cache of their own.
+    pub fn from_environment() -> Result<Self> {
+        Ok(policy_variable()?.map_or(Self::Auto, |(policy, _)| policy))
+    }
+}
+
 /// A value, and the variable or builder method that it came from.
 pub(super) type Sourced<T> = Option<(T, &'static str)>;
 
@@ -47,12 +54,22 @@ impl Settings {
         const SIZE: &str = "a size such as 1G, 512 MiB or 65536, or `unlimited`";
         const COUNT: &str = "a count such as 4096 or 64k, or `unlimited`";
         Ok(Self {
-            policy: self.policy.or(variable("UMMUNOTIFY_CACHE", "auto, required or off", policy)?),
+            policy: self.policy.or(policy_variable()?),
             max_entries: self.max_entries.or(variable("UMMUNOTIFY_MAX_ENTRIES", COUNT, count)?),
             max_bytes: self.max_bytes.or(variable("UMMUNOTIFY_MAX_BYTES", SIZE, size)?),
             print_stats: self.print_stats.or(stats_variable()?),
         })
     }
+}
+
+fn policy_variable() -> Result<Sourced<Policy>> {
+    variable("UMMUNOTIFY_CACHE", "auto, required or off", policy)
+}
+
+/// Whether the variable `name` is on, read as our own switches are.
+#[doc(hidden)]
+pub fn switch_from_environment(name: &'static str) -> Result<bool> {
+    Ok(variable(name, "1 or 0", switch)?.is_some_and(|(on, _)| on))
 }
 
 fn stats_variable() -> Result<Sourced<bool>> {

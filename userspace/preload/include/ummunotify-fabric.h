@@ -3,11 +3,9 @@
 #ifndef UMMUNOTIFY_FABRIC_H
 #define UMMUNOTIFY_FABRIC_H
 
-/* Generated from userspace/fabric/src by `make header`. Do not edit. */
-
 #ifdef __cplusplus
 extern "C" {
-#endif // __cplusplus
+#endif
 
 /**
  * Makes libfabric's registration caches use the kernel monitor. Call it before opening a domain.
@@ -18,7 +16,7 @@ extern "C" {
 int ummunotify_fabric_install(void);
 
 #ifdef __cplusplus
-}  // extern "C"
-#endif  // __cplusplus
+}
+#endif
 
-#endif  /* UMMUNOTIFY_FABRIC_H */
+#endif /* UMMUNOTIFY_FABRIC_H */

@@ -1,0 +1,23 @@
+/* A libfabric provider in a library of its own. It opens a fabric, and does nothing else. */
+#include <rdma/providers/fi_prov.h>
+
+static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context)
+{
+	static struct fid_fabric fabric;
+
+	(void)attr, (void)context;
+	*out = &fabric;
+	return 0;
+}
+
+FI_EXT_INI
+{
+	static struct fi_provider provider = {
+		.version = 1,
+		.fi_version = FI_VERSION(1, 18),
+		.name = "mock",
+		.fabric = open_fabric,
+	};
+
+	return &provider;
+}

@@ -1,0 +1,67 @@
+/* Uses one of UCX's caches with a backend that only counts, and so needs no network. */
+#include "buffer.h"
+#include <sys/wait.h>
+#include <ucm/api/ucm.h>
+#include <ucs/memory/rcache.h>
+
+static int registrations;
+
+static ucs_status_t count(void *context, ucs_rcache_t *cache, void *arg, ucs_rcache_region_t *region,
+			  uint16_t flags)
+{
+	(void)context, (void)cache, (void)arg, (void)region, (void)flags;
+	registrations++;
+	return UCS_OK;
+}
+
+static void forget(void *context, ucs_rcache_t *cache, ucs_rcache_region_t *region)
+{
+	(void)context, (void)cache, (void)region;
+}
+
+/* Returns whether the lookup registered anew. */
+static bool misses(ucs_rcache_t *cache, struct buffer buffer)
+{
+	int before = registrations;
+	ucs_rcache_region_t *region;
+
+	CHECK(ucs_rcache_get(cache, buffer.start, LENGTH, PAGE, PROT_READ, NULL, &region) == UCS_OK);
+	ucs_rcache_region_put(cache, region);
+	return registrations > before;
+}
+
+static void try_a_cache(void)
+{
+	static const ucs_rcache_ops_t ops = { .mem_reg = count, .mem_dereg = forget };
+	struct buffer buffer = new_buffer(PUNCH);
+	ucs_rcache_params_t params;
+	ucs_rcache_t *cache;
+	bool is_cached;
+
+	ucs_rcache_set_default_params(&params);
+	params.ucm_events = UCM_EVENT_VM_UNMAPPED;
+	params.ops = &ops;
+	CHECK(ucs_rcache_create(&params, "test", NULL, &cache) == UCS_OK);
+	memset(buffer.start, 1, LENGTH);
+	CHECK(misses(cache, buffer));
+	is_cached = !misses(cache, buffer);
+	apply(PUNCH, buffer);
+	printf("%s, %s\n", is_cached ? "cached" : "uncached", misses(cache, buffer) ? "fresh" : "stale");
+	fflush(stdout);
+	ucs_rcache_destroy(cache);
+}
+
+/* With an argument, a forked child then does the same. */
+int main(int argc, char **argv)
+{
+	int status = 0;
+
+	(void)argv;
+	try_a_cache();
+	if (argc > 1 && fork() == 0) {
+		try_a_cache();
+		_exit(0);
+	}
+	wait(&status);
+	return status;
+}
