@@ -6,7 +6,7 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 override RUN := $(value RUN)
 export RUN
 
-HARNESS_TASKS := demo vm test test-all lint test-host test-vm soak bench deb test-install \
+HARNESS_TASKS := demo vm test test-all lint test-host test-vm soak soak-model bench deb test-install \
 	test-crates header
 USERSPACE_TASKS := libs install uninstall
 
@@ -52,6 +52,7 @@ In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make test              Run lint, test-host, and test-vm on both builds and briefly on arm64
   make test-all          The same, with test-vm on every kernel below
   make soak [MINUTES=n]  Repeat the random tester and the races
+  make soak-model        Run the module's logic against a model, for [OPERATIONS=n] steps
   make bench             Measure beside UCX, libfabric and userfaultfd, and draw the plot
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
   make deb               Build the Debian packages into dist/

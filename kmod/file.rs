@@ -3,9 +3,13 @@
 //! An open `/dev/ummunotify`: checks each call's arguments and caller.
 
 use crate::{
+    in_flight::Slot,
+    quota::{Charge, Holder, Quotas},
     regions::{Regions, EVENT_SIZE},
-    settings::Settings,
+    request::Request,
+    settings::REGION_BYTES,
     sys::{
+        self,
         user::{self, Writer},
         AddressSpace, Arc, Caller, Error, Mutex, Outlet, Result,
     },
@@ -14,10 +18,16 @@ use crate::{
 };
 use core::ffi::CStr;
 
+/// About what a file takes of the kernel's memory, besides its counter's page and its table.
+const FILE_BYTES: usize = 4096;
+
 /// It is dropped when its last descriptor and mapping have gone.
 pub(crate) struct OpenFile {
+    /// It is dropped before `opener`, whose number another address space could then get.
+    _slot: Charge,
     opener: AddressSpace,
-    settings: Settings,
+    user: Holder,
+    quotas: Arc<Quotas>,
     watcher: Arc<Watcher>,
     /// Faults happen under this mutex, so `mmap` and the fault handler must not take it.
     regions: Mutex<Regions>,
@@ -25,18 +35,25 @@ pub(crate) struct OpenFile {
 
 impl OpenFile {
     pub(crate) fn open(
-        settings: Settings,
+        quotas: &Arc<Quotas>,
         outlet: Arc<Outlet>,
         is_read_only: bool,
     ) -> Result<Self> {
         let opener = AddressSpace::current().filter(|_| is_read_only);
         let opener = opener.ok_or(Error::EINVAL)?;
-        let watcher = Watcher::new(outlet, settings.in_flight_slots as usize)?;
+        let (user, limits) = (Holder::User(sys::current_user()), quotas.limits);
+        let bytes = FILE_BYTES + sys::page_size() + limits.in_flight_slots * size_of::<Slot>();
+        let slot = Charge::new(quotas.clone(), Holder::AddressSpace(opener.id()), 1)?;
+        let charge = Charge::new(quotas.clone(), user, bytes / REGION_BYTES)?;
+        let watcher = Watcher::new(outlet, limits)?;
+        let regions = Mutex::new(Regions::new(watcher.clone(), charge))?;
         Ok(Self {
+            _slot: slot,
             opener,
-            settings,
-            regions: Mutex::new(Regions::new(watcher.clone()))?,
+            user,
+            quotas: quotas.clone(),
             watcher,
+            regions,
         })
     }
 
@@ -51,8 +68,8 @@ impl OpenFile {
     pub(crate) fn ioctl(&self, command: u32, arg: usize) -> Result {
         let caller = self.caller()?;
         match command {
-            uapi::REGISTER_REGION => self
-                .register(&caller, arg)
+            uapi::REGISTER_REGION | uapi::REPLACE_REGION => self
+                .register(&caller, command, arg)
                 .inspect_err(|error| self.count_refusal(*error)),
             uapi::UNREGISTER_REGION => {
                 let cookie = user::read(arg)?;
@@ -66,13 +83,19 @@ impl OpenFile {
         }
     }
 
-    #[inline]
-    fn register(&self, caller: &Caller<'_>, arg: usize) -> Result {
-        let (request, limit) = (user::read(arg)?, self.settings.max_regions as usize);
-        let debt = self.regions.lock()?.register(caller, &request, limit)?;
+    #[inline(always)]
+    fn register(&self, caller: &Caller<'_>, command: u32, arg: usize) -> Result {
+        let (raw, old_cookie) = match command {
+            uapi::REPLACE_REGION => user::read(arg)
+                .map(|both: uapi::ReplaceIoctl| (both.region, Some(both.old_cookie)))?,
+            _ => (user::read(arg)?, None),
+        };
+        let request = Request::new(caller, &raw, old_cookie);
+        let debt = self.regions.lock()?.register(caller, &request)?;
         debt.settle(&self.watcher)
     }
 
+    #[cold]
     fn count_refusal(&self, error: Error) {
         if error != Error::ERESTARTNOINTR && error != Error::EINTR {
             let report = &mut self.watcher.lock().report;
@@ -104,8 +127,9 @@ impl OpenFile {
     /// Copies out events until `out` is full, a LAST has gone, or there are none.
     #[inline]
     fn drain(&self, out: &mut Writer) -> Result {
+        let mut goal = None;
         while out.len() >= EVENT_SIZE {
-            let delivered = self.regions.lock()?.deliver(out)?;
+            let delivered = self.regions.lock()?.deliver(out, &mut goal)?;
             delivered.debt.settle(&self.watcher)?;
             if delivered.is_over {
                 break;
@@ -129,10 +153,13 @@ impl OpenFile {
 
     /// Calls `show` with the key and the value of each line of fdinfo.
     pub(crate) fn fdinfo(&self, mut show: impl FnMut(&CStr, u64)) {
+        let limits = self.quotas.limits;
+        let files = self.quotas.held_by(Holder::AddressSpace(self.opener.id()));
+        let user_regions = self.quotas.held_by(self.user);
         let state = self.watcher.lock();
         let lines = [
             (c"regions", state.queue.len() as u64),
-            (c"max-regions", u64::from(self.settings.max_regions)),
+            (c"max-regions", limits.regions as u64),
             (c"pending", state.queue.pending() as u64),
             (c"counter", state.queue.counter()),
             (c"features", u64::from(state.features.unwrap_or(0))),
@@ -140,6 +167,10 @@ impl OpenFile {
             (c"hits-replaced", state.report.replaced),
             (c"hits-filtered", state.report.filtered),
             (c"refused", state.report.refused),
+            (c"files", files as u64),
+            (c"max-files", limits.files as u64),
+            (c"user-regions", user_regions as u64),
+            (c"max-user-regions", limits.user_regions as u64),
         ];
         drop(state);
         for (key, value) in lines {

@@ -35,6 +35,13 @@ pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
     }
 }
 
+/// Whether the kernel is sure to tell us of its end. `mm/mprotect.c` takes a start of 0 for "not
+/// started", and then sends none. Such a change moves no page, so nobody needs to wait for it.
+#[inline]
+pub(crate) fn will_end(invalidation: &Invalidation) -> bool {
+    invalidation.span.first != 0 || !matches!(invalidation.kind, Kind::ProtectionVma)
+}
+
 fn holds_whole_pud(span: Span) -> bool {
     let mask = sys::pud_size().wrapping_sub(1);
     let start = span.first.saturating_add(mask) & !mask;

@@ -1,33 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The regions by address, the queue of the pending ones, and the counter.
+//! The regions, the queue of the pending ones, and the counter.
 //!
-//! A hit visits only the regions whose event it would change. Quiet regions, and those hit once,
-//! are in the [`ARMED`] tree. After a second hit the event is the whole region, and only a new
-//! reason can alter it, so the region is parked in the tree whose index is its reason bits. A
-//! region is thus visited at most three times between reads, however often it is hit.
+//! A hit runs in whatever task is changing the pages, which may be reclaim or another user's
+//! process. So it marks only a bounded number of regions, and notes the rest in the [`Log`]. The
+//! owner's `read` marks those, a bounded number for each hold of the spinlock.
 
 use crate::{
     filter::Reason,
-    region::{Hits, Inval},
+    log::{Log, Note, Position},
+    region::{Inval, Region},
+    settings::Limits,
     span::Span,
     sys::{
-        forest::{Detached, Entry, Forest, Vacancy},
-        Outlet,
+        forest::{Block, Forest, Refusal},
+        Outlet, Result,
     },
 };
-
-const ARMED: u8 = 0;
-const BOTH_REASONS: u8 = Reason::Unmapped as u8 | Reason::Replaced as u8;
-
-/// Adds `hits` to a region, and moves it to the tree that this calls for.
-fn record(entry: &mut Entry<'_, Hits>, hits: Hits) {
-    let hits = entry.value().merge(hits);
-    *entry.value() = hits;
-    if hits.only.is_none() {
-        entry.move_to(hits.reasons);
-    }
-}
 
 /// What one invalidation did.
 #[derive(PartialEq, Eq)]
@@ -35,104 +24,171 @@ pub(crate) enum Outcome {
     Missed,
     /// It hit only regions that were pending already.
     Merged,
-    /// It made a quiet region pending.
+    /// It moved the counter.
     Queued,
 }
 
 /// Every region of one open file.
 pub(crate) struct Queue {
-    forest: Forest<Hits>,
+    forest: Forest<Region>,
+    log: Log,
+    limits: Limits,
     counter: u64,
     /// Whether the counter has moved since the last LAST that was handed out.
     owes_last: bool,
 }
 
 impl Queue {
-    pub(crate) fn new() -> Self {
-        Self {
+    pub(crate) fn new(limits: Limits) -> Result<Self> {
+        Ok(Self {
             forest: Forest::new(),
+            log: Log::new(limits.notes)?,
+            limits,
             counter: 0,
             owes_last: false,
-        }
-    }
-
-    /// The place for a new, quiet region, unless `cookie` is in use.
-    #[inline]
-    pub(crate) fn vacancy(&mut self, cookie: u64) -> Option<Vacancy<'_, Hits>> {
-        self.forest.vacancy(cookie)
-    }
-
-    /// Removes a region, with its pending event. The caller frees it outside the lock.
-    #[inline]
-    pub(crate) fn remove(&mut self, cookie: u64) -> Option<Detached<Hits>> {
-        self.forest.remove(cookie)
-    }
-
-    pub(crate) fn is_watched(&mut self, span: Span) -> bool {
-        (ARMED..=BOTH_REASONS).any(|tree| self.forest.overlaps(tree, span))
-    }
-
-    /// Makes every region that overlaps `span` pending, and publishes the counter.
-    #[inline]
-    pub(crate) fn hit(&mut self, span: Span, reason: Reason, outlet: &Outlet) -> Outcome {
-        let reasons = reason as u8;
-        let before = self.counter;
-        let mut overlapped = false;
-        if self.forest.queued() > 0 {
-            overlapped = self.hit_parked(span, reasons);
-        }
-        self.forest.visit(ARMED, span, |mut entry| {
-            overlapped = true;
-            let only = Some(span.clip(entry.span()));
-            record(&mut entry, Hits { reasons, only });
-            if entry.push_back() {
-                self.counter = self.counter.wrapping_add(1);
-            }
-        });
-        if self.counter != before {
-            self.owes_last = true;
-            outlet.publish(self.counter);
-            Outcome::Queued
-        } else if overlapped {
-            Outcome::Merged
-        } else {
-            Outcome::Missed
-        }
-    }
-
-    /// Adds the reason to the parked regions that lack it. Returns whether any parked one overlaps.
-    fn hit_parked(&mut self, span: Span, reasons: u8) -> bool {
-        let only = None;
-        self.forest
-            .visit(BOTH_REASONS ^ reasons, span, |mut entry| {
-                record(&mut entry, Hits { reasons, only });
-            });
-        self.forest.overlaps(reasons, span) || self.forest.overlaps(BOTH_REASONS, span)
-    }
-
-    /// Takes the oldest event, which leaves its region quiet.
-    #[inline]
-    pub(crate) fn pop(&mut self) -> Option<Inval> {
-        let mut entry = self.forest.pop_front()?;
-        entry.move_to(ARMED);
-        Some(Inval {
-            cookie: entry.key(),
-            span: entry.span(),
-            hits: core::mem::take(entry.value()),
         })
     }
 
-    /// Puts back an event that could not be delivered, merged with any newer hit.
+    pub(crate) fn grow(&mut self, block: Block<Region>) {
+        self.forest.grow(block);
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.len() >= self.limits.regions
+    }
+
+    pub(crate) fn contains(&mut self, cookie: u64) -> bool {
+        self.forest.get(cookie).is_some()
+    }
+
+    #[inline]
+    pub(crate) fn insert(
+        &mut self,
+        cookie: u64,
+        span: Span,
+        is_one_shot: bool,
+    ) -> core::result::Result<(), Refusal> {
+        self.forest.insert(cookie, span, Region::quiet(is_one_shot))
+    }
+
+    /// Removes a region, with its pending event. Returns whether there was one.
+    #[inline]
+    pub(crate) fn remove(&mut self, cookie: u64) -> bool {
+        if self.log.cursor == Some(cookie) {
+            self.mark_from_log(1);
+        }
+        self.forest.remove(cookie)
+    }
+
+    /// Takes all the regions out, for the caller to free outside the lock.
+    pub(crate) fn take_all(&mut self) -> Forest<Region> {
+        core::mem::replace(&mut self.forest, Forest::new())
+    }
+
+    #[cold]
+    pub(crate) fn is_watched(&mut self, span: Span) -> bool {
+        self.forest.visit(span, None, 0, |_| ()).is_some()
+    }
+
+    /// Sees to it that every region that overlaps `span` gets an event, and publishes the counter.
+    #[inline(always)]
+    pub(crate) fn hit(&mut self, span: Span, reason: Reason, outlet: &Outlet) -> Outcome {
+        let (reasons, before, mut overlapped) = (reason as u8, self.forest.queued(), false);
+        let rest = self
+            .forest
+            .visit(span, None, self.limits.marks, |mut entry| {
+                overlapped = true;
+                let part = span.clip(entry.span());
+                entry.value().hit(reasons, Some(part));
+                entry.push_back();
+            });
+        if !overlapped {
+            return Outcome::Missed;
+        }
+        let mut events = self.forest.queued().wrapping_sub(before);
+        if rest.is_some() {
+            self.log.push(Note { span, reasons });
+            // Our first library stops a drain after as many events as the counter has gained. The
+            // next `read` finishes the note before it returns any, and that many can be pending.
+            events = self.limits.regions;
+        }
+        if events == 0 {
+            return Outcome::Merged;
+        }
+        self.counter = self.counter.wrapping_add(events as u64);
+        self.owes_last = true;
+        outlet.publish(self.counter);
+        Outcome::Queued
+    }
+
+    /// What a `read` that starts now must finish of the log.
+    #[inline]
+    pub(crate) fn log_end(&self) -> Position {
+        self.log.end()
+    }
+
+    /// Does one hold's worth of the log, if it has not reached `goal` or if nothing else is pending.
+    /// Returns whether it did. Later notes can wait, or a flood of them would starve the reader.
+    #[inline]
+    pub(crate) fn work_on_log(&mut self, goal: Position) -> bool {
+        let is_due =
+            self.log.oldest().is_some() && (!self.log.has_reached(goal) || self.pending() == 0);
+        if is_due {
+            self.mark_from_log(self.limits.marks);
+        }
+        is_due
+    }
+
+    #[cold]
+    fn mark_from_log(&mut self, limit: usize) {
+        let Some(Note { span, reasons }) = self.log.oldest() else {
+            return;
+        };
+        self.log.cursor = self
+            .forest
+            .visit(span, self.log.cursor, limit, |mut entry| {
+                entry.value().hit(reasons, None);
+                entry.push_back();
+            });
+        if self.log.cursor.is_none() {
+            self.log.finish_oldest();
+        }
+    }
+
+    /// Takes the oldest event, which leaves its region quiet, or ends it.
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Inval> {
+        let mut entry = self.forest.pop_front()?;
+        let (cookie, span, region) = (entry.key(), entry.span(), *entry.value());
+        *entry.value() = Region::quiet(region.is_one_shot);
+        if region.is_one_shot {
+            self.remove(cookie);
+        }
+        Some(Inval {
+            cookie,
+            span,
+            region,
+        })
+    }
+
+    /// Puts back an event that could not be delivered, merged with any newer hit. The caller must
+    /// have kept REGISTER and UNREGISTER away since [`Self::pop`].
     pub(crate) fn unpop(&mut self, inval: &Inval) {
+        if inval.region.is_one_shot {
+            // Its cookie and its node are both still free.
+            let _ = self.insert(inval.cookie, inval.span, true);
+        }
         if let Some(mut entry) = self.forest.get(inval.cookie) {
-            record(&mut entry, inval.hits);
+            entry.value().restore(inval.region);
             entry.move_to_front();
         }
     }
 
-    /// Takes the counter for a LAST, if the queue is empty and one is owed.
+    /// Takes the counter for a LAST, if nothing is left to report and one is owed.
+    #[inline]
     pub(crate) fn take_last(&mut self) -> Option<u64> {
-        (self.pending() == 0 && core::mem::take(&mut self.owes_last)).then_some(self.counter)
+        let is_empty = self.pending() == 0 && self.log.oldest().is_none();
+        (is_empty && core::mem::take(&mut self.owes_last)).then_some(self.counter)
     }
 
     /// Owes a LAST again, after a read that could not copy out what it took.

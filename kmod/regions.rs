@@ -4,12 +4,23 @@
 
 use crate::{
     in_flight::Ticket,
-    region::{Hits, Inval},
+    log::Position,
+    quota::Charge,
+    region::{Inval, Region},
+    request::Request,
     span::Span,
-    sys::{forest::Detached, user::Writer, Arc, Caller, Error, Result, Subscription},
+    sys::{
+        self,
+        forest::{Block, Refusal},
+        user::Writer,
+        Arc, Caller, Error, Result, Subscription,
+    },
     uapi,
     watcher::{State, Watcher},
 };
+
+const FEATURES: u32 =
+    uapi::FEATURE_REASONS | uapi::FEATURE_ONE_SHOT | uapi::FEATURE_ORDINARY | uapi::FEATURE_REPLACE;
 
 /// Invalidations that the caller must wait out, after it has dropped the mutex.
 #[must_use]
@@ -44,16 +55,16 @@ pub(crate) struct Regions {
     /// Made at the first REGISTER: `open` runs under a mutex that all misc devices share.
     subscription: Option<Subscription>,
     watcher: Arc<Watcher>,
-    /// Kept from the last UNREGISTER, since a full cache follows each with a REGISTER.
-    spare: Option<Detached<Hits>>,
+    /// What the file and its blocks of regions take of their user's quota.
+    charge: Charge,
 }
 
 impl Regions {
-    pub(crate) fn new(watcher: Arc<Watcher>) -> Self {
+    pub(crate) fn new(watcher: Arc<Watcher>, charge: Charge) -> Self {
         Self {
             subscription: None,
             watcher,
-            spare: None,
+            charge,
         }
     }
 
@@ -62,61 +73,91 @@ impl Regions {
         if self.watcher.lock().features.is_some() {
             return Err(Error::EINVAL);
         }
-        let granted = wanted & uapi::FEATURE_REASONS;
+        let granted = wanted & FEATURES;
         reply.write(&granted)?;
         self.watcher.lock().features = Some(granted);
         Ok(())
     }
 
-    /// Adds a region, unless the file has `limit` already.
-    #[inline]
-    pub(crate) fn register(
-        &mut self,
-        caller: &Caller<'_>,
-        request: &uapi::RegisterIoctl,
-        limit: usize,
-    ) -> Result<Debt> {
+    #[inline(always)]
+    pub(crate) fn register(&mut self, caller: &Caller<'_>, request: &Request) -> Result<Debt> {
         if self.subscription.is_none() {
-            self.subscription = Some(Subscription::new(caller, self.watcher.clone())?);
+            self.subscribe(caller)?;
         }
-        if self.spare.is_none() {
-            self.spare = Some(Detached::new()?);
+        loop {
+            let mut state = self.watcher.lock();
+            let (span, is_one_shot) = request.check(state.fix_features())?;
+            let queue = &mut state.queue;
+            if let Some(old_cookie) = request.old_cookie {
+                queue.remove(old_cookie);
+            }
+            if queue.is_full() && !queue.contains(request.cookie) {
+                return Err(Error::ENOSPC);
+            }
+            match queue.insert(request.cookie, span, is_one_shot) {
+                Ok(()) => return Ok(Debt::note(&state, Some(span))),
+                Err(Refusal::KeyInUse) => return Err(Error::EINVAL),
+                Err(Refusal::NoRoom) => drop(state),
+            }
+            self.grow()?;
         }
-        let span = requested_span(request, caller.address_space_end());
-
-        let mut state = self.watcher.lock();
-        // Old Open MPI leaves `flags` uninitialised, and asks for no features.
-        if state.fix_features() != 0 && (request.flags != 0 || request.reserved != 0) {
-            return Err(Error::EINVAL);
-        }
-        let span = span.ok_or(Error::EINVAL)?;
-        let has_room = state.queue.len() < limit;
-        let vacancy = state.queue.vacancy(request.user_cookie);
-        let vacancy = vacancy.ok_or(Error::EINVAL)?;
-        let node = self.spare.take_if(|_| has_room).ok_or(Error::ENOSPC)?;
-        vacancy.fill(node, span);
-        Ok(Debt::note(&state, Some(span)))
     }
 
-    #[inline]
-    pub(crate) fn unregister(&mut self, cookie: u64) -> Result {
-        let node = self.watcher.lock().queue.remove(cookie);
-        self.spare = Some(node.ok_or(Error::EINVAL)?);
+    #[cold]
+    fn subscribe(&mut self, caller: &Caller<'_>) -> Result {
+        loop {
+            match Subscription::new(caller, self.watcher.clone()) {
+                // Stops and task work cannot be blocked. `ERESTARTSYS` would depend on `SA_RESTART`.
+                Err(Error::EINTR) if caller.has_signal() => return Err(Error::ERESTARTNOINTR),
+                // The signal has gone again, so nothing would restart the call for us.
+                Err(Error::EINTR) => sys::reschedule(),
+                result => return result.map(|made| self.subscription = Some(made)),
+            }
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Result {
+        let block = Block::new()?;
+        self.charge.raise(Block::<Region>::LEN)?;
+        self.watcher.lock().queue.grow(block);
         Ok(())
     }
 
+    #[inline(always)]
+    pub(crate) fn unregister(&mut self, cookie: u64) -> Result {
+        let was_known = self.watcher.lock().queue.remove(cookie);
+        was_known.then_some(()).ok_or(Error::EINVAL)
+    }
+
     /// Copies out the next INVAL, and then the LAST if that is due and fits. What cannot be copied
-    /// stays pending, or owed.
+    /// stays pending, or owed. If the log comes first, it does a part of that instead. `goal` is
+    /// how much of the log this `read` must finish, which its first call finds out.
     ///
-    /// The mutex keeps UNREGISTER away between the dequeue and the copy.
+    /// The mutex keeps REGISTER and UNREGISTER away between the dequeue and the copy.
     #[inline]
-    pub(crate) fn deliver(&mut self, out: &mut Writer) -> Result<Delivered> {
+    pub(crate) fn deliver(
+        &mut self,
+        out: &mut Writer,
+        goal: &mut Option<Position>,
+    ) -> Result<Delivered> {
         let mut state = self.watcher.lock();
         let features = state.fix_features();
+        let goal = *goal.get_or_insert(state.queue.log_end());
+        if state.queue.work_on_log(goal) {
+            drop(state);
+            sys::reschedule();
+            return Ok(Delivered {
+                debt: Debt(None),
+                is_over: false,
+            });
+        }
         let inval = state.queue.pop();
         let fits = inval.is_none() || out.len() >= 2 * EVENT_SIZE;
         let last = if fits { state.queue.take_last() } else { None };
-        let debt = Debt::note(&state, inval.as_ref().map(|inval| inval.span));
+        // Whoever pins a one-shot region's range again must first REGISTER, and waits then.
+        let staying = inval.as_ref().filter(|inval| !inval.region.is_one_shot);
+        let debt = Debt::note(&state, staying.map(|inval| inval.span));
         drop(state);
 
         if let Some(inval) = &inval {
@@ -149,12 +190,10 @@ impl Regions {
     }
 }
 
-fn requested_span(request: &uapi::RegisterIoctl, address_space_end: usize) -> Option<Span> {
-    let start = usize::try_from(request.start).ok()?;
-    let end = usize::try_from(request.end).ok()?;
-    if start >= address_space_end {
-        return None;
+impl Drop for Regions {
+    fn drop(&mut self) {
+        // The notifier can outlive us, and then lets go of the watcher where nothing may sleep.
+        let regions = self.watcher.lock().queue.take_all();
+        drop(regions);
     }
-    // One old client passes an inclusive end.
-    Span::new(start, if start == end { start + 1 } else { end })
 }

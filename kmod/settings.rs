@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's parameters.
+//! The module's parameters, and the limits that follow from them.
 
 use core::ffi::CStr;
 
@@ -10,11 +10,47 @@ use core::ffi::CStr;
 pub(crate) struct Settings {
     pub(crate) max_regions: u32,
     pub(crate) in_flight_slots: u32,
+    pub(crate) max_files: u32,
+    /// 0 stands for a share of the node's memory.
+    pub(crate) max_user_regions: u32,
 }
+
+/// The bounds on memory and on work.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// For each open file.
+    pub(crate) regions: usize,
+    pub(crate) in_flight_slots: usize,
+    /// For each address space.
+    pub(crate) files: usize,
+    /// For each user, over all of their files.
+    pub(crate) user_regions: usize,
+    /// How many regions are marked in one hold of the spinlock.
+    pub(crate) marks: usize,
+    /// The size of each file's log.
+    pub(crate) notes: usize,
+}
+
+/// What a region takes of the kernel's memory, rounded up.
+pub(crate) const REGION_BYTES: usize = 128;
 
 impl Settings {
     /// Says why the module must not load with these values.
     pub(crate) fn objection(self) -> Option<&'static CStr> {
         (self.in_flight_slots > 1024).then_some(c"in_flight_slots must be at most 1024")
+    }
+
+    pub(crate) fn limits(self, node_memory: usize) -> Limits {
+        Limits {
+            regions: self.max_regions as usize,
+            in_flight_slots: self.in_flight_slots as usize,
+            files: self.max_files as usize,
+            user_regions: match self.max_user_regions {
+                0 => node_memory / 8 / REGION_BYTES,
+                chosen => chosen as usize,
+            },
+            marks: 1024,
+            notes: 8,
+        }
     }
 }

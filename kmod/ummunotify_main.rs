@@ -9,7 +9,8 @@
 //!
 //! 1. [`file::OpenFile`]'s mutex, which orders the calls that change or read regions.
 //! 2. The kernel's `mmap_lock`, VMA and reverse-map locks.
-//! 3. [`watcher::Watcher`]'s spinlock, over everything that the notifier touches.
+//! 3. [`watcher::Watcher`]'s spinlock, over everything that the notifier touches, or else
+//!    that of [`quota::Quotas`].
 
 #![deny(unsafe_code)]
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
@@ -17,9 +18,12 @@
 pub(crate) mod file;
 pub(crate) mod filter;
 pub(crate) mod in_flight;
+pub(crate) mod log;
 pub(crate) mod queue;
+pub(crate) mod quota;
 pub(crate) mod region;
 pub(crate) mod regions;
+pub(crate) mod request;
 pub(crate) mod settings;
 pub(crate) mod span;
 #[allow(unsafe_code)]

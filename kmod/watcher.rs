@@ -9,6 +9,7 @@ use crate::{
     filter::{self, Reason},
     in_flight::{InFlight, Slot, Ticket},
     queue::{Outcome, Queue},
+    settings::Limits,
     span::Span,
     sys::{self, Arc, Invalidation, Outlet, Result, Sleep, Slice, SpinGuard, SpinLock, WaitQueue},
 };
@@ -29,6 +30,8 @@ pub(crate) struct State {
     /// `None` until an exchange, a REGISTER or a `read` fixes them. Those hold the mutex too.
     pub(crate) features: Option<u32>,
     pub(crate) report: Report,
+    /// How many callers are in [`Watcher::wait_out`].
+    waiters: usize,
 }
 
 impl State {
@@ -46,12 +49,13 @@ pub(crate) struct Watcher {
 }
 
 impl Watcher {
-    pub(crate) fn new(outlet: Arc<Outlet>, in_flight_slots: usize) -> Result<Arc<Self>> {
+    pub(crate) fn new(outlet: Arc<Outlet>, limits: Limits) -> Result<Arc<Self>> {
         let state = SpinLock::new(State {
-            queue: Queue::new(),
-            in_flight: InFlight::new(sys::filled(Slot::default(), in_flight_slots)?),
+            queue: Queue::new(limits)?,
+            in_flight: InFlight::new(sys::filled(Slot::default(), limits.in_flight_slots)?),
             features: None,
             report: Report::default(),
+            waiters: 0,
         })?;
         sys::shared(Self {
             state,
@@ -68,10 +72,13 @@ impl Watcher {
     /// Sleeps until the invalidations of `span` that had started by `ticket` have ended.
     ///
     /// Only a fatal signal cuts it short. The caller must not hold the mutex.
+    #[cold]
     pub(crate) fn wait_out(&self, span: Span, ticket: Ticket) -> Result {
-        self.ended.wait_until(Sleep::Killable, || {
-            !self.lock().in_flight.blocks(span, ticket)
-        })
+        self.lock().waiters += 1;
+        let is_over = || !self.lock().in_flight.blocks(span, ticket);
+        let result = self.ended.wait_until(Sleep::Killable, is_over);
+        self.lock().waiters -= 1;
+        result
     }
 
     pub(crate) fn is_readable(&self) -> bool {
@@ -90,7 +97,9 @@ impl Watcher {
             }
             return;
         };
-        state.in_flight.start(invalidation.key, span);
+        if filter::will_end(invalidation) {
+            state.in_flight.start(invalidation.key, span);
+        }
         let outcome = state.queue.hit(span, reason, &self.outlet);
         if outcome == Outcome::Missed {
             return;
@@ -109,8 +118,14 @@ impl Watcher {
     /// Hears that they are gone, unless the subscription or the address space ends first.
     #[inline]
     pub(crate) fn end(&self, invalidation: &Invalidation) {
-        if filter::reason(invalidation).is_some() {
-            self.lock().in_flight.end(invalidation.key);
+        if filter::reason(invalidation).is_none() || !filter::will_end(invalidation) {
+            return;
+        }
+        let mut state = self.lock();
+        state.in_flight.end(invalidation.key);
+        let has_waiters = state.waiters > 0;
+        drop(state);
+        if has_waiters {
             self.ended.wake_all();
         }
     }

@@ -13,6 +13,7 @@ pub(crate) type Result<T = ()> = core::result::Result<T, Error>;
 /// These numbers are the same on every architecture but Alpha.
 impl Error {
     pub(crate) const EINTR: Self = Self::known(4);
+    pub(crate) const ENXIO: Self = Self::known(6);
     pub(crate) const EBADF: Self = Self::known(9);
     pub(crate) const EAGAIN: Self = Self::known(11);
     #[cfg(not(test))]
@@ -43,16 +44,5 @@ impl Error {
     pub(super) fn status(result: Result<usize>) -> isize {
         // The VFS caps a length, and so a result, below `isize::MAX`.
         result.map_or_else(|error| error.0.get() as isize, |count| count as isize)
-    }
-
-    /// The error for a subscription that stops or task work have interrupted. They cannot be
-    /// blocked, and `ERESTARTSYS` would depend on `SA_RESTART`.
-    #[cfg(not(test))]
-    pub(super) fn restarting(self) -> Self {
-        if self == Self::EINTR {
-            Self::ERESTARTNOINTR
-        } else {
-            self
-        }
     }
 }

@@ -23,10 +23,10 @@ mod invalidation;
 mod opened;
 pub(crate) mod user;
 
-use backend::{boxed, copy_in, copy_out, interval, reschedule, Box};
+use backend::{boxed, copy_in, copy_out, tree_insert, tree_remove, Box};
 pub(crate) use backend::{
-    copies_protected_pins, filled, pud_size, shared, AddressSpace, Arc, Caller, Mutex, Outlet,
-    Slice, SpinGuard, SpinLock, Subscription, WaitQueue,
+    copies_protected_pins, current_user, filled, page_size, pud_size, reschedule, shared,
+    AddressSpace, Arc, Caller, Mutex, Outlet, Slice, SpinGuard, SpinLock, Subscription, WaitQueue,
 };
 pub(crate) use error::{Error, Result};
 pub(crate) use invalidation::{Invalidation, Kind};

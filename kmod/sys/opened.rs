@@ -3,7 +3,7 @@
 //! What a kernel's `struct file` points to.
 
 use super::{boxed, shared, Arc, Box, Outlet, Result};
-use crate::{file::OpenFile, settings::Settings};
+use crate::{file::OpenFile, quota::Quotas};
 
 /// It lives from `open` until `release`.
 pub(super) struct Opened {
@@ -14,13 +14,13 @@ pub(super) struct Opened {
 }
 
 impl Opened {
-    pub(super) fn new(settings: Settings, is_read_only: bool) -> Result<Box<Self>> {
+    pub(super) fn new(quotas: &Arc<Quotas>, is_read_only: bool) -> Result<Box<Self>> {
         /// Many threads and the notifier use a file at once, through raw pointers.
         fn thread_safe<T: Send + Sync>(value: T) -> T {
             value
         }
         let outlet = shared(Outlet::new()?)?;
-        let file = OpenFile::open(settings, outlet.clone(), is_read_only)?;
+        let file = OpenFile::open(quotas, outlet.clone(), is_read_only)?;
         boxed(thread_safe(Self { file, outlet }))
     }
 }

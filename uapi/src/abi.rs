@@ -12,10 +12,20 @@ pub struct RegisterIoctl {
     pub end: u64,
     /// Names the region; unique on this open file.
     pub user_cookie: u64,
-    /// Must be 0 once any feature is on.
+    /// `REGISTER_FLAG_` bits. It is ignored while no feature is on.
     pub flags: u32,
     /// Must be 0 once any feature is on.
     pub reserved: u32,
+}
+
+/// The argument of [`REPLACE_REGION`]: `struct ummunotify_replace_ioctl`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReplaceIoctl {
+    /// The region to add.
+    pub region: RegisterIoctl,
+    /// The region to drop first, if there is one.
+    pub old_cookie: u64,
 }
 
 /// What `read` returns: `struct ummunotify_event`.
@@ -58,9 +68,22 @@ pub const EVENT_FLAG_HINT: u32 = 1 << 0;
 pub const EVENT_FLAG_UNMAPPED: u32 = 1 << 1;
 /// Pages changed in any other way. Needs [`FEATURE_REASONS`].
 pub const EVENT_FLAG_REPLACED: u32 = 1 << 2;
+/// The region was one-shot, and has gone.
+pub const EVENT_FLAG_ENDED: u32 = 1 << 3;
 
 /// Events say why they fired.
 pub const FEATURE_REASONS: u32 = 1 << 0;
+/// Allows [`REGISTER_FLAG_ONE_SHOT`].
+pub const FEATURE_ONE_SHOT: u32 = 1 << 1;
+/// Allows [`REGISTER_FLAG_ORDINARY`].
+pub const FEATURE_ORDINARY: u32 = 1 << 2;
+/// Allows [`REPLACE_REGION`].
+pub const FEATURE_REPLACE: u32 = 1 << 3;
+
+/// The region leaves as its event is read, and that `read` does not wait.
+pub const REGISTER_FLAG_ONE_SHOT: u32 = FEATURE_ONE_SHOT;
+/// Fail with `ENXIO` unless `start` is in ordinary memory.
+pub const REGISTER_FLAG_ORDINARY: u32 = FEATURE_ORDINARY;
 
 /// The type byte of the ioctl numbers.
 pub const MAGIC: u8 = b'U';
@@ -71,6 +94,8 @@ pub const EXCHANGE_FEATURES: u32 = ioctl::<u32>(READ | WRITE, 1);
 pub const REGISTER_REGION: u32 = ioctl::<RegisterIoctl>(WRITE, 2);
 /// Takes a pointer to the cookie.
 pub const UNREGISTER_REGION: u32 = ioctl::<u64>(WRITE, 3);
+/// Takes a pointer to a [`ReplaceIoctl`].
+pub const REPLACE_REGION: u32 = ioctl::<ReplaceIoctl>(WRITE, 4);
 
 // PowerPC, MIPS and SPARC encode the direction differently from <asm-generic/ioctl.h>.
 const GENERIC: bool = !cfg!(any(

@@ -43,6 +43,10 @@ fn facts() -> Vec<(String, usize)> {
     facts.extend(constants!(MAGIC, EXCHANGE_FEATURES, REGISTER_REGION, UNREGISTER_REGION));
     facts.extend(constants!(FEATURE_REASONS, EVENT_TYPE_INVAL, EVENT_TYPE_LAST));
     facts.extend(constants!(EVENT_FLAG_HINT, EVENT_FLAG_UNMAPPED, EVENT_FLAG_REPLACED));
+    facts.extend(layout!(ReplaceIoctl, "ummunotify_replace_ioctl":
+        region = "region", old_cookie = "old_cookie"));
+    facts.extend(constants!(FEATURE_ONE_SHOT, FEATURE_ORDINARY, FEATURE_REPLACE, REPLACE_REGION));
+    facts.extend(constants!(REGISTER_FLAG_ONE_SHOT, REGISTER_FLAG_ORDINARY, EVENT_FLAG_ENDED));
     facts
 }
 

@@ -105,9 +105,10 @@ $(STAGE)/future:
 	LC_ALL=C sed 's/$(UCX_VERSION)/1.99.9/g' $(SYSTEM)/libucp.so.0 >$@/libucp.so.0
 
 # The harness passes OLD_STACKS, where it has unpacked Debian 12's packages.
+# Optimised, atol becomes a call that older glibc lacks.
 $(OLD): OLD_LIB = $(OLD_STACKS)/debian$(SYSTEM)
 $(OLD): $(BIN)/old-%: %.c
-	$(CC) $(CFLAGS) -isystem $(OLD_STACKS)/debian/usr/include -o $@ $*.c -L$(OLD_LIB) \
+	$(CC) $(CFLAGS) -O0 -isystem $(OLD_STACKS)/debian/usr/include -o $@ $*.c -L$(OLD_LIB) \
 		-Wl,--as-needed,-rpath-link,$(OLD_LIB) -lfabric -lucp
 
 $(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c

@@ -29,7 +29,7 @@ int main(int argc, char **argv)
 
 	int fd = open("/dev/ummunotify", O_RDONLY | O_NONBLOCK);
 	CHECK(fd >= 0);
-	__u32 features = ~0u;
+	__u32 features = UMMUNOTIFY_FEATURE_REASONS | 1u << 31;
 	CHECK(ioctl(fd, UMMUNOTIFY_EXCHANGE_FEATURES, &features) == 0);
 	CHECK(features == UMMUNOTIFY_FEATURE_REASONS);
 	volatile __u64 *counter = mmap(NULL, sizeof(*counter), PROT_READ, MAP_SHARED, fd, 0);

@@ -1,12 +1,19 @@
 # shellcheck shell=bash
 # `make bench`. Runs inside the build root.
 
+stage_bench() {
+    stage_cargo --release -p ummunotify-bench
+    make -C userspace install PREFIX="$STAGE/release"
+    mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$STAGE/bin/hits" userspace/bench/src/hits.c \
+        -lopen-pal -lucp -lucs -lfabric
+}
+
 bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
-    read -ra names <<<"${FILTER:-native coverage peers register unmap sizes growth identical}"
+    read -ra names <<<"${FILTER:-native coverage peers register unmap sizes growth holds files preload}"
     build_module
-    need rdma peers plot
-    quietly "Building the benchmarks" stage_cargo --release -p ummunotify-bench
+    need rdma peers plot mpi
+    quietly "Building the benchmarks" stage_bench
 
     for name in "${names[@]}"; do
         case $name in

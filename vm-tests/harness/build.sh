@@ -78,7 +78,9 @@ unpack_old_stacks() {
     rm -rf $OLD_STACKS
     unpack_packages bookworm amd64 $OLD_STACKS/debian libucx{0,-dev} libfabric{1,-dev} libibverbs1 \
         ibverbs-providers librdmacm1 libnl-{,route-}3-200 libnuma1 libpsm-infinipath1 libpsm2-2 \
-        libuuid1 libgcc-s1
+        libuuid1
+    # Debian 12's needs glibc 2.35.
+    unpack_packages bullseye amd64 $OLD_STACKS/debian libgcc-s1
     ln -s ../libpsm1/libpsm_infinipath.so.1.16 $OLD_STACKS/debian/usr/lib/x86_64-linux-gnu/libpsm_infinipath.so.1
     cp -a $OLD_STACKS/debian/lib/x86_64-linux-gnu $OLD_STACKS/debian/usr/lib
     micromamba create -y --no-deps -r $OLD_STACKS/mamba -p $OLD_STACKS/glibc -c conda-forge \

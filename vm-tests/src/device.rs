@@ -19,6 +19,9 @@ pub use ummunotify_uapi::*;
 /// An address that is never mapped.
 pub const BAD_POINTER: usize = 8;
 
+pub const ALL_FEATURES: u32 =
+    FEATURE_REASONS | FEATURE_ONE_SHOT | FEATURE_ORDINARY | FEATURE_REPLACE;
+
 pub struct Dev {
     pub file: File,
     pub page: Counter,
@@ -36,6 +39,12 @@ impl Dev {
         dev
     }
 
+    pub fn with_features() -> Self {
+        let dev = Self::open();
+        assert_eq!(dev.exchange(ALL_FEATURES), Ok(ALL_FEATURES));
+        dev
+    }
+
     pub fn with_flags(flags: i32) -> Result<Self> {
         let file = File::options().read(true).custom_flags(flags).open(DEVICE_PATH);
         let file = file.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap()))?;
@@ -44,6 +53,7 @@ impl Dev {
     }
 
     /// `arg` must be a bad address, or that of what the command takes.
+    #[inline]
     pub fn ioctl(&self, command: u32, arg: usize) -> Result<()> {
         // SAFETY: The kernel checks the pointer, and writes only for an exchange.
         Errno::result(unsafe { libc::ioctl(self.file.as_raw_fd(), command.into(), arg) }).map(drop)
@@ -54,20 +64,29 @@ impl Dev {
         Ok(features)
     }
 
+    #[inline]
     pub fn request(&self, request: RegisterIoctl) -> Result<()> {
         self.ioctl(REGISTER_REGION, &raw const request as usize)
     }
 
+    #[inline]
     pub fn register(&self, range: Range<usize>, user_cookie: u64) -> Result<()> {
-        let (start, end) = (range.start as u64, range.end as u64);
-        self.request(RegisterIoctl { start, end, user_cookie, flags: 0, reserved: 0 })
+        self.request(request(range, user_cookie, 0))
     }
 
+    #[inline]
+    pub fn replace(&self, old_cookie: u64, region: RegisterIoctl) -> Result<()> {
+        let both = ReplaceIoctl { region, old_cookie };
+        self.ioctl(REPLACE_REGION, &raw const both as usize)
+    }
+
+    #[inline]
     pub fn unregister(&self, cookie: u64) -> Result<()> {
         self.ioctl(UNREGISTER_REGION, &raw const cookie as usize)
     }
 
     /// `address` must be bad, or that of a buffer that nothing borrows.
+    #[inline]
     pub fn read_at(&self, address: usize, bytes: usize) -> Result<usize> {
         // SAFETY: The kernel checks the pointer.
         let result = unsafe { libc::read(self.file.as_raw_fd(), address as *mut _, bytes) };
@@ -118,8 +137,18 @@ impl Dev {
     }
 }
 
+pub fn wait_until_readable(fd: BorrowedFd<'_>) {
+    poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], PollTimeout::NONE).unwrap();
+}
+
 pub fn is_readable(fd: BorrowedFd<'_>) -> bool {
     poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], PollTimeout::ZERO).unwrap() == 1
+}
+
+#[inline]
+pub fn request(range: Range<usize>, user_cookie: u64, flags: u32) -> RegisterIoctl {
+    let (start, end) = (range.start as u64, range.end as u64);
+    RegisterIoctl { start, end, user_cookie, flags, reserved: 0 }
 }
 
 pub fn inval(cookie: u64, range: Range<usize>, flags: u32) -> Event {

@@ -113,6 +113,13 @@ pub fn run_on(cpu: usize) {
     nix::sched::sched_setaffinity(Pid::from_raw(0), &set).unwrap();
 }
 
+/// Makes the calling thread run ahead of all ordinary ones.
+pub fn become_real_time() {
+    let priority = libc::sched_param { sched_priority: 1 };
+    // SAFETY: It only reads the priority.
+    assert_eq!(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &priority) }, 0);
+}
+
 /// Whether the calling thread went to sleep during `body`. Preemption does not count.
 pub fn sleeps(body: impl FnOnce()) -> bool {
     let switches = || getrusage(UsageWho::RUSAGE_THREAD).unwrap().voluntary_context_switches();

@@ -37,6 +37,12 @@ impl Drop for Knob {
     }
 }
 
+/// Raises this process's limit on open files.
+pub fn allow_descriptors(count: u64) {
+    use nix::sys::resource::{setrlimit, Resource};
+    setrlimit(Resource::RLIMIT_NOFILE, count, count).unwrap();
+}
+
 pub fn provide_huge_pages() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| write("/proc/sys/vm/nr_hugepages", "16"));

@@ -87,7 +87,9 @@ fn status_sums_a_process_and_tames_its_name() {
         assert_eq!([&us["files"], &us["regions"], &us["pending"]], [2, 2, 1]);
         assert_eq!([&us["hits"]["unmapped"], &us["hits"]["replaced"]], [0, 1]);
         assert!(us["refused"].as_u64().unwrap() > 0);
+        assert!(us["user_regions"].as_u64() > Some(2) && report["limits"]["max_files"] == 1024);
         let text = sh("ummunotify status");
+        assert!(text.contains("Limits: max_files=1024 max_regions=4194304 max_user_regions="));
         assert!(text.contains(r"\u{1b}[2J\n\xffx") && !text.contains('\x1b'), "{text}");
 
         let (status, report) = run_json(NOBODY, "ummunotify status");

@@ -10,17 +10,20 @@ use vm_tests::{
     system::{self, Knob},
 };
 
+/// How many regions share one allocation.
+const BLOCK: u64 = 36;
+
 /// Calls `call` with its first allocation failing, then its second, and so on until none does.
-/// Returns what it then gave, and how many times it failed.
-fn failing_each<T>(call: impl Fn() -> nix::Result<T>, undo: impl Fn(bool)) -> (T, usize) {
+/// Returns what it then gave, how many times it failed, and how many allocations it made.
+fn failing_each<T>(call: impl Fn() -> nix::Result<T>, undo: impl Fn(bool)) -> (T, usize, usize) {
     let nth = File::options().read(true).write(true).open("/proc/thread-self/fail-nth").unwrap();
     let (mut failures, mut left) = (0, [0]);
-    for turn in 1.. {
+    for turn in 1usize.. {
         nth.write_at(turn.to_string().as_bytes(), 0).unwrap();
         let result = call();
         nth.read_at(&mut left, 0).and(nth.write_at(b"0", 0)).unwrap();
         match result {
-            Ok(value) if left != *b"0" => return (value, failures),
+            Ok(value) if left != *b"0" => return (value, failures, turn - 1),
             // The kernel can do without some allocations, such as a slab's first choice of page.
             Ok(_) => undo(true),
             Err(errno) => {
@@ -49,12 +52,12 @@ fn each_allocation_fails_in_turn() {
             let flags = nix::fcntl::OFlag::O_RDONLY | nix::fcntl::OFlag::O_NONBLOCK;
             nix::fcntl::open(ummunotify::DEVICE_PATH, flags, nix::sys::stat::Mode::empty())
         };
-        let (fd, failures) = failing_each(open, drop);
+        let (fd, failures, _) = failing_each(open, drop);
         assert!(failures >= 4, "the table, the page, the watcher and the file: {failures}");
         drop(fd);
 
         // A new file for each turn, so that each reaches the same allocations.
-        for (cookie, allocations) in [(0, 2), (1, 1)] {
+        for (cookie, allocations) in [(0, 2), (BLOCK, 1)] {
             let prepare = || {
                 let dev = Dev::open();
                 (0..cookie).for_each(|earlier| dev.register(memory.page(0), earlier).unwrap());
@@ -73,20 +76,25 @@ fn each_allocation_fails_in_turn() {
                 assert_eq!(dev.cookies(), [cookie]);
                 *dev = prepare();
             };
-            let ((), failures) =
+            let ((), failures, _) =
                 failing_each(|| dev.borrow().register(memory.page(1), cookie), check);
-            assert!(failures >= allocations, "the node, and at first the notifier: {failures}");
+            assert!(
+                failures >= allocations,
+                "a block of nodes, and at first the notifier: {failures}"
+            );
         }
 
-        let dev = Dev::open();
+        // The notifier would hide a failure, so count its allocations, beside the kernel's own.
+        let discard_one = || failing_each(|| advise(memory.page(1), libc::MADV_DONTNEED), drop).2;
+        let (unwatched, dev) = (discard_one(), Dev::open());
         (0..2).for_each(|page| dev.register(memory.page(page), page as u64).unwrap());
         discard(memory.page(0));
         // Nothing on the way from a hit to the reader allocates, and neither does UNREGISTER.
         let mut events = [Event::default(); 3];
         let buffer = events.as_mut_ptr().addr();
-        assert_eq!(failing_each(|| advise(memory.page(1), libc::MADV_DONTNEED), drop).1, 0);
-        assert_eq!(failing_each(|| dev.read_at(buffer, 96), drop), (96, 0));
-        assert_eq!(failing_each(|| dev.unregister(0), drop).1, 0);
+        assert_eq!(discard_one(), unwatched);
+        assert_eq!(failing_each(|| dev.read_at(buffer, 96), drop), (96, 0, 0));
+        assert_eq!(failing_each(|| dev.unregister(0), drop).2, 0);
         assert_eq!([load(buffer + 24), load(buffer + 56), load(buffer + 88)], [0, 1, 2]);
     });
 }

@@ -6,6 +6,7 @@
 
 mod abi {
     mod fdinfo;
+    mod features;
     mod filter;
     mod ioctl;
     mod mmap;
@@ -19,6 +20,7 @@ mod debug_kernel;
 mod harm {
     mod blocking;
     mod lifetime;
+    mod limits;
     pub mod random;
 }
 mod integration;

@@ -4,7 +4,8 @@
 
 use crate::{
     file::OpenFile,
-    settings::Settings,
+    quota::Quotas,
+    settings::{Limits, Settings},
     span::Span,
     sys::{backend::notify, user::Writer, Arc, Invalidation, Kind, Outlet, Result},
     uapi::{self, Event},
@@ -12,7 +13,12 @@ use crate::{
 };
 use fastrand::Rng;
 
-pub const DEFAULTS: Settings = Settings { max_regions: 1 << 22, in_flight_slots: 128 };
+pub const SETTINGS: Settings =
+    Settings { max_regions: 1 << 22, in_flight_slots: 128, max_files: 1024, max_user_regions: 0 };
+
+pub fn defaults() -> Limits {
+    SETTINGS.limits(64 << 30)
+}
 
 pub struct Device {
     pub file: OpenFile,
@@ -20,17 +26,34 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn open(settings: Settings, mut features: u32) -> Self {
-        let outlet = Arc::<Outlet>::default();
-        let file = OpenFile::open(settings, outlet.clone(), true).unwrap();
-        file.ioctl(uapi::EXCHANGE_FEATURES, &raw mut features as usize).unwrap();
-        Self { file, outlet }
+    pub fn open(limits: Limits, features: u32) -> Self {
+        Self::under(&Quotas::new(limits).unwrap(), features).unwrap()
     }
 
-    pub fn register(&self, span: Span, user_cookie: u64) -> Result {
+    pub fn under(quotas: &Arc<Quotas>, mut features: u32) -> Result<Self> {
+        let outlet = Arc::<Outlet>::default();
+        let file = OpenFile::open(quotas, outlet.clone(), true)?;
+        file.ioctl(uapi::EXCHANGE_FEATURES, &raw mut features as usize)?;
+        Ok(Self { file, outlet })
+    }
+
+    pub fn register(&self, span: Span, cookie: u64) -> Result {
+        self.request(span, cookie, 0, None)
+    }
+
+    /// A REGISTER, or with `old_cookie` a REPLACE.
+    pub fn request(
+        &self,
+        span: Span,
+        user_cookie: u64,
+        flags: u32,
+        old_cookie: Option<u64>,
+    ) -> Result {
         let (start, end) = (span.first as u64, span.end() as u64);
-        let request = uapi::RegisterIoctl { start, end, user_cookie, flags: 0, reserved: 0 };
-        self.file.ioctl(uapi::REGISTER_REGION, &raw const request as usize)
+        let region = uapi::RegisterIoctl { start, end, user_cookie, flags, reserved: 0 };
+        let both = uapi::ReplaceIoctl { region, old_cookie: old_cookie.unwrap_or(0) };
+        let command = old_cookie.map_or(uapi::REGISTER_REGION, |_| uapi::REPLACE_REGION);
+        self.file.ioctl(command, &raw const both as usize)
     }
 
     pub fn unregister(&self, cookie: u64) -> Result {

@@ -4,7 +4,7 @@
 
 use crate::{
     device::*,
-    settings::Settings,
+    settings::Limits,
     span::Span,
     sys::Error,
     uapi::{self, Event},
@@ -118,8 +118,9 @@ impl Model {
 fn every_call_gives_what_the_model_does() {
     for seed in 0..200 {
         println!("seed {seed}");
-        let settings = Settings { max_regions: LIMIT as u32, ..DEFAULTS };
-        let device = Device::open(settings, uapi::FEATURE_REASONS);
+        // As many regions as a hit may mark.
+        let limits = Limits { regions: LIMIT, marks: LIMIT, ..defaults() };
+        let device = Device::open(limits, uapi::FEATURE_REASONS);
         let (mut model, mut rng) = (Model::default(), Rng::with_seed(seed));
         (0..500).for_each(|_| model.step(&device, &mut rng));
     }

@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The guarantee, with invalidations that start and end at every point where a call lets go of
-//! the spinlock. Extra events are allowed, and a missing one is not.
+//! the spinlock. The log and the in-flight table are tiny. Extra events are allowed, and a missing
+//! one is not.
 //!
 //! A client pins a region when the call that registered it, or that returned its event, is over.
 //! Any invalidation that is under way then, or starts later, can replace the pinned page.
 
 use crate::{
     device::*,
-    settings::Settings,
+    settings::Limits,
     span::Span,
     sys::{
         backend::{
@@ -32,6 +33,7 @@ struct Untold {
 
 struct Region {
     span: Span,
+    is_one_shot: bool,
     untold: Option<Untold>,
 }
 
@@ -80,8 +82,8 @@ impl World {
     }
 
     /// The client pins the region now.
-    fn pin(&mut self, cookie: u64, span: Span) {
-        let mut region = Region { span, untold: None };
+    fn pin(&mut self, cookie: u64, span: Span, is_one_shot: bool) {
+        let mut region = Region { span, is_one_shot, untold: None };
         self.under_way.iter().for_each(|(other, reason)| region.hit(other.span, *reason));
         self.regions.insert(cookie, region);
     }
@@ -99,24 +101,33 @@ struct Client {
 }
 
 impl Client {
-    fn read(&mut self, room: usize) {
+    /// Returns the cookies.
+    fn read(&mut self, room: usize) -> Vec<u64> {
         let mut due = self.world.borrow().untold();
         let events = self.device.read(room).inspect_err(|error| assert_eq!(*error, Error::EAGAIN));
         let events = events.unwrap_or_default();
         let mut world = self.world.borrow_mut();
         for event in events.iter().filter(|event| event.kind == uapi::EVENT_TYPE_INVAL) {
             let cookie = event.user_cookie_counter;
-            let span = world.regions.get(&cookie).expect("a live cookie").span;
+            let Region { span, is_one_shot, .. } =
+                world.regions.remove(&cookie).expect("a live cookie");
+            assert_eq!(event.flags & uapi::EVENT_FLAG_ENDED != 0, is_one_shot);
             let told = Span::new(event.hint_start as usize, event.hint_end as usize).unwrap();
             assert_eq!(told.clip(span), told);
             assert!(event.flags & uapi::EVENT_FLAG_HINT != 0 || told == span);
             if let Some(Untold { hull, reasons }) = due.remove(&cookie) {
+                // A one-shot region does not hear of hits while a failed read has it out.
+                let reasons = if is_one_shot { 0 } else { reasons };
                 assert_eq!((hull.clip(told), event.flags & reasons), (hull, reasons));
             }
-            world.pin(cookie, span);
+            if !is_one_shot {
+                world.pin(cookie, span, false);
+            }
         }
+        let invals = events.iter().filter(|event| event.kind == uapi::EVENT_TYPE_INVAL);
+        let cookies = invals.map(|event| event.user_cookie_counter).collect();
         match events.last() {
-            Some(event) if event.kind == uapi::EVENT_TYPE_INVAL => return,
+            Some(event) if event.kind == uapi::EVENT_TYPE_INVAL => return cookies,
             Some(event) => {
                 assert!(*event == Event::last(event.user_cookie_counter));
                 assert!(event.user_cookie_counter > self.seen);
@@ -125,6 +136,18 @@ impl Client {
             None => {}
         }
         assert!(due.is_empty(), "an event was lost");
+        cookies
+    }
+
+    /// Drains as our first library does, which stops after as many events as the counter has gained.
+    fn drain_by_the_counter(&mut self) {
+        let mut due = self.world.borrow().untold();
+        let mut budget = self.device.counter() - self.seen;
+        while budget > 0 && !due.is_empty() {
+            self.read(1).iter().for_each(|cookie| _ = due.remove(cookie));
+            budget -= 1;
+        }
+        assert!(due.is_empty(), "the counter promised too few events");
     }
 
     fn step(&mut self, rng: &mut Rng) {
@@ -132,16 +155,22 @@ impl Client {
         let is_known = self.world.borrow().regions.contains_key(&cookie);
         match rng.u8(..16) {
             0..5 => {
-                assert_eq!(self.device.register(span, cookie).is_err(), is_known);
-                if !is_known {
-                    self.world.borrow_mut().pin(cookie, span);
+                let (is_one_shot, old) = (rng.bool(), (rng.u8(..4) == 0).then(|| rng.u64(..24)));
+                let flags = if is_one_shot { uapi::REGISTER_FLAG_ONE_SHOT } else { 0 };
+                let is_added = self.device.request(span, cookie, flags, old).is_ok();
+                assert_eq!(is_added, !is_known || old == Some(cookie));
+                let mut world = self.world.borrow_mut();
+                old.inspect(|old| _ = world.regions.remove(old));
+                if is_added {
+                    world.pin(cookie, span, is_one_shot);
                 }
             }
             5..7 => {
                 assert_eq!(self.device.unregister(cookie).is_ok(), is_known);
                 self.world.borrow_mut().regions.remove(&cookie);
             }
-            7..14 => self.read(rng.usize(1..12)),
+            7..13 => drop(self.read(rng.usize(1..12))),
+            13 => self.drain_by_the_counter(),
             14 => assert!(self.device.read_into_a_bad_buffer().is_err()),
             _ => {
                 let is_owed = self.device.counter() != self.seen;
@@ -155,8 +184,10 @@ impl Client {
 
 fn run(seed: u64, steps: usize) {
     let mut rng = Rng::with_seed(seed);
-    let settings = Settings { in_flight_slots: rng.choice([0, 1, 2, 16]).unwrap(), ..DEFAULTS };
-    let device = Device::open(settings, uapi::FEATURE_REASONS);
+    let in_flight_slots = rng.choice([0, 1, 2, 16]).unwrap();
+    let (marks, notes) = (rng.usize(1..6), rng.usize(1..4));
+    let device =
+        Device::open(Limits { regions: 25, in_flight_slots, marks, notes, ..defaults() }, !0);
     // This subscribes, which in a kernel waits for all that is under way.
     device.register(Span::default(), 0).and(device.unregister(0)).unwrap();
 
@@ -177,4 +208,20 @@ fn no_change_goes_untold() {
         println!("seed {seed}");
         run(seed, 1000);
     }
+}
+
+/// For `make soak-model`.
+#[test]
+#[ignore = "it takes minutes"]
+fn soak() {
+    const STEPS: u64 = 100_000;
+    let setting = |name, default| {
+        std::env::var(name).map_or(default, |text| text.trim().parse().expect(name))
+    };
+    let (first, operations) = (setting("SEED", 1000), setting("OPERATIONS", 1_000_000_000u64));
+    for seed in first..first + operations.div_ceil(STEPS) {
+        let outcome = std::panic::catch_unwind(|| run(seed, STEPS as usize));
+        assert!(outcome.is_ok(), "failed: repeat it with SEED={seed}");
+    }
+    println!("{operations} operations, with seeds from {first}");
 }

@@ -62,11 +62,6 @@ impl<T> Keys<T> {
         }
         Some(node)
     }
-
-    pub(super) fn remove_any(&mut self) -> Link<T> {
-        // SAFETY: The place is in our tree, which we have borrowed exclusively.
-        unsafe { take_leaf(&mut self.root) }
-    }
 }
 
 /// # Safety

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The queue: a doubly linked list of nodes, which keeps their `is_queued` true.
+//! The queue: a doubly linked list of nodes.
 
 use super::{Link, Node};
 use core::ptr::NonNull;
@@ -8,16 +8,22 @@ use core::ptr::NonNull;
 /// # Invariants
 ///
 /// Every node in the list is alive, and is reached only through the owner of `self`.
+///
+/// Its methods take a node that is in this list, or else has no `previous` and is in no list. That
+/// node must meet the invariant for as long as it is in the list.
 pub(super) struct List<T> {
     front: Link<T>,
     back: Link<T>,
+    len: usize,
 }
 
+#[allow(clippy::missing_safety_doc)] // The type states the one condition.
 impl<T> List<T> {
     pub(super) fn new() -> Self {
         Self {
             front: None,
             back: None,
+            len: 0,
         }
     }
 
@@ -25,47 +31,58 @@ impl<T> List<T> {
         self.front
     }
 
-    /// # Safety
-    ///
-    /// `node` must be in no list, and must meet the type's invariant until it is removed.
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
     #[inline]
-    pub(super) unsafe fn push_back(&mut self, node: NonNull<Node<T>>) {
+    unsafe fn contains(&self, node: NonNull<Node<T>>) -> bool {
+        // SAFETY: The caller promises that it is alive.
+        unsafe { node.as_ref() }.previous.is_some() || self.front == Some(node)
+    }
+
+    /// Returns false if it was in the list already.
+    #[inline]
+    pub(super) unsafe fn push_back(&mut self, node: NonNull<Node<T>>) -> bool {
         // SAFETY: The caller answers for `node`, and the other is the end of this list.
-        unsafe { self.insert(self.back, node, None) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::push_back`].
-    pub(super) unsafe fn push_front(&mut self, node: NonNull<Node<T>>) {
-        // SAFETY: The caller answers for `node`, and the other is the start of this list.
-        unsafe { self.insert(None, node, self.front) }
-    }
-
-    /// # Safety
-    ///
-    /// `node` must be in this list.
-    #[inline]
-    pub(super) unsafe fn remove(&mut self, node: NonNull<Node<T>>) {
-        let node = node.as_ptr();
-        // SAFETY: It and its neighbours are in this list, and so alive.
         unsafe {
-            self.join((*node).previous, (*node).next);
-            (*node).is_queued = false;
+            let is_new = !self.contains(node);
+            if is_new {
+                self.insert(self.back, node, None);
+            }
+            is_new
         }
     }
 
-    /// # Safety
-    ///
-    /// As for [`Self::push_back`], and the other two must be adjacent in this list.
+    pub(super) unsafe fn move_to_front(&mut self, node: NonNull<Node<T>>) {
+        // SAFETY: The caller answers for `node`, and the other is the start of this list.
+        unsafe {
+            self.remove(node);
+            self.insert(None, node, self.front);
+        }
+    }
+
+    /// Does nothing if it is not in the list.
+    #[inline]
+    pub(super) unsafe fn remove(&mut self, node: NonNull<Node<T>>) {
+        // SAFETY: It is alive, and so are its neighbours if it is in this list.
+        unsafe {
+            if self.contains(node) {
+                self.join((*node.as_ptr()).previous.take(), (*node.as_ptr()).next);
+                self.len = self.len.wrapping_sub(1);
+            }
+        }
+    }
+
+    /// `node` must not be in the list, and the other two must be adjacent in it.
     #[inline]
     unsafe fn insert(&mut self, previous: Link<T>, node: NonNull<Node<T>>, next: Link<T>) {
         // SAFETY: All three are alive, by the caller's promise and the type invariant.
         unsafe {
             self.join(previous, Some(node));
             self.join(Some(node), next);
-            (*node.as_ptr()).is_queued = true;
         }
+        self.len = self.len.wrapping_add(1);
     }
 
     /// Makes `second` follow `first`, where `None` stands for an end of the list.

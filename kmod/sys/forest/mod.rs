@@ -1,63 +1,58 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Nodes that each have a unique key, sit in one of a few interval trees, and may be in one queue.
+//! Nodes that are each found by a unique key and by a span, and that may be in one queue.
 //!
-//! One allocation holds all of a node's links. Nothing here allocates or sleeps but
-//! [`Detached::new`] and the destructors, so a notifier can use the rest.
+//! Nothing here allocates or sleeps but [`Block::new`] and the destructors, so a notifier can use
+//! the rest.
 
 mod keys;
 mod list;
+mod pool;
+pub(super) mod tree;
 
-use super::{boxed, interval, reschedule, Box, Result};
+use super::{tree_insert, tree_remove};
 use crate::span::Span;
 use core::ptr::NonNull;
 use keys::Keys;
 use list::List;
-
-/// Tree numbers are taken modulo this.
-const TREES: usize = 4;
+pub(crate) use pool::Block;
+use pool::Pool;
+use tree::{Interval, Tree, Walk, EMPTY_STACK};
 
 type Link<T> = Option<NonNull<Node<T>>>;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Node<T> {
     /// It comes first, so a pointer to it is a pointer to the node.
-    interval: interval::Node,
+    interval: Interval,
     key: u64,
     /// They belong to [`Keys`].
     children: [Link<T>; 2],
-    /// These two belong to [`List`].
+    /// These two belong to [`List`], or to [`Pool`].
     previous: Link<T>,
     next: Link<T>,
     value: T,
-    tree: u8,
-    is_queued: bool,
 }
 
-/// The memory for a node that is in no forest.
-pub(crate) struct Detached<T>(Box<Node<T>>);
-
-// SAFETY: It owns its node, whose leftover links are never followed.
-unsafe impl<T: Send> Send for Detached<T> {}
-
-impl<T: Default> Detached<T> {
-    pub(crate) fn new() -> Result<Self> {
-        boxed(Node::default()).map(Self)
-    }
+/// Why a node was not added.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Refusal {
+    KeyInUse,
+    /// The forest needs another [`Block`].
+    NoRoom,
 }
 
 /// # Invariants
 ///
-/// - The forest owns exactly the nodes in `keys`, each of which came from `Box::into_raw`.
-/// - Each of them is in the one tree that its `tree` names, and in `queue` if `is_queued`.
-/// - The trees and the queue hold no other node.
+/// `keys` and `tree` hold exactly the nodes that have been taken from `pool`, and `queue` holds
+/// only some of those.
 pub(crate) struct Forest<T> {
     keys: Keys<T>,
-    trees: [interval::Tree; TREES],
+    tree: Tree,
     queue: List<T>,
+    pool: Pool<T>,
     len: usize,
-    queued: usize,
 }
 
 // SAFETY: Its pointers lead only to the nodes that it owns.
@@ -67,10 +62,10 @@ impl<T> Forest<T> {
     pub(crate) fn new() -> Self {
         Self {
             keys: Keys::new(),
-            trees: Default::default(),
+            tree: Tree::default(),
             queue: List::new(),
+            pool: Pool::new(),
             len: 0,
-            queued: 0,
         }
     }
 
@@ -79,124 +74,94 @@ impl<T> Forest<T> {
     }
 
     pub(crate) fn queued(&self) -> usize {
-        self.queued
+        self.queue.len()
     }
 
-    #[allow(clippy::indexing_slicing)] // The index is reduced to the array's length.
-    fn tree(&mut self, tree: u8) -> &mut interval::Tree {
-        &mut self.trees[usize::from(tree) % TREES]
+    pub(crate) fn grow(&mut self, block: Block<T>) {
+        self.pool.add(block);
     }
 
-    /// The place for a node with `key`, unless there is one already.
     #[inline]
-    pub(crate) fn vacancy(&mut self, key: u64) -> Option<Vacancy<'_, T>> {
-        let Self {
-            keys,
-            trees: [tree, ..],
-            len,
-            ..
-        } = self;
-        let place = keys.place(key);
-        place.is_none().then_some(Vacancy {
-            place,
-            tree,
-            len,
-            key,
-        })
+    pub(crate) fn insert(&mut self, key: u64, span: Span, value: T) -> Result<(), Refusal> {
+        let place @ None = self.keys.place(key) else {
+            return Err(Refusal::KeyInUse);
+        };
+        let mut node = self.pool.take().ok_or(Refusal::NoRoom)?;
+        // SAFETY: The pool has just handed it out, so it is alive and nothing else links to it.
+        let fresh = unsafe { node.as_mut() };
+        (fresh.interval.start, fresh.interval.last) = (span.first, span.last);
+        (fresh.key, fresh.children, fresh.previous, fresh.value) = (key, [None; 2], None, value);
+        *place = Some(node);
+        // SAFETY: The node is in no tree, and stays in place for as long as the pool.
+        unsafe { tree_insert(node.as_ptr().cast(), &mut self.tree) };
+        self.len = self.len.wrapping_add(1);
+        Ok(())
     }
 
     #[inline]
     pub(crate) fn get(&mut self, key: u64) -> Option<Entry<'_, T>> {
         let node = (*self.keys.place(key))?;
         // INVARIANT: It is in `keys`.
-        Some(Entry { forest: self, node })
+        Some(Entry {
+            queue: &mut self.queue,
+            node,
+        })
     }
 
-    /// Takes a node out of its tree and the queue.
+    /// Returns whether there was such a node.
     #[inline]
-    pub(crate) fn remove(&mut self, key: u64) -> Option<Detached<T>> {
-        let node = self.keys.remove(key)?;
-        // INVARIANT: It is ours until the end of this function.
-        let mut entry = Entry { forest: self, node };
-        entry.dequeue();
-        // SAFETY: The node is alive, and in the tree that it names.
-        unsafe { interval::remove(node.as_ptr().cast(), self.tree(node.as_ref().tree)) };
+    pub(crate) fn remove(&mut self, key: u64) -> bool {
+        let Some(node) = self.keys.remove(key) else {
+            return false;
+        };
+        // SAFETY: It was in `keys`, so it is in the tree, and in our queue or in none. After that
+        // nothing links to it.
+        unsafe {
+            self.queue.remove(node);
+            tree_remove(node.as_ptr().cast(), &mut self.tree);
+            self.pool.give_back(node);
+        }
         self.len = self.len.wrapping_sub(1);
-        // SAFETY: It came from `Box::into_raw`, and nothing links to it any more.
-        Some(Detached(unsafe { Box::from_raw(node.as_ptr()) }))
+        true
     }
 
     #[inline]
     pub(crate) fn pop_front(&mut self) -> Option<Entry<'_, T>> {
         let node = self.queue.front()?;
-        // INVARIANT: It is in our queue, so it is ours.
-        let mut entry = Entry { forest: self, node };
-        entry.dequeue();
-        Some(entry)
+        // SAFETY: It is in our queue.
+        unsafe { self.queue.remove(node) };
+        // INVARIANT: It was in our queue, so it is ours.
+        Some(Entry {
+            queue: &mut self.queue,
+            node,
+        })
     }
 
-    #[inline]
-    fn first(&mut self, tree: u8, span: Span) -> Link<T> {
-        let tree = self.tree(tree);
-        if interval::is_empty(tree) {
-            return None;
-        }
-        // SAFETY: The tree's nodes are alive, by the type invariant.
-        NonNull::new(unsafe { interval::first(tree, span.first, span.last) }.cast())
-    }
-
-    pub(crate) fn overlaps(&mut self, tree: u8, span: Span) -> bool {
-        self.first(tree, span).is_some()
-    }
-
-    /// Calls `visitor` once for each node of `tree` that overlaps `span`, in address order.
-    #[inline]
-    pub(crate) fn visit(&mut self, tree: u8, span: Span, mut visitor: impl FnMut(Entry<'_, T>)) {
-        let mut next = self.first(tree, span);
-        while let Some(node) = next {
-            // SAFETY: It is still in the tree: a visitor can move only the node that it is given.
-            let after = unsafe { interval::next(node.as_ptr().cast(), span.first, span.last) };
-            next = NonNull::new(after.cast());
+    /// Calls `visitor` for the nodes that overlap `span`, in address order, and for at most `limit`
+    /// of them. If there are more it returns the key of the next, to pass as `from` to go on.
+    #[inline(always)]
+    pub(crate) fn visit(
+        &mut self,
+        span: Span,
+        from: Option<u64>,
+        mut limit: usize,
+        mut visitor: impl FnMut(Entry<'_, T>),
+    ) -> Option<u64> {
+        let (from, mut stack) = (from.and_then(|key| *self.keys.place(key)), EMPTY_STACK);
+        // SAFETY: `from` is in the tree, and an entry gives no way to change the tree's links.
+        for node in unsafe { Walk::new(&self.tree, span, from.map(NonNull::cast), &mut stack) } {
             // INVARIANT: It is in our tree, so it is ours.
-            visitor(Entry { forest: self, node });
+            let entry = Entry {
+                queue: &mut self.queue,
+                node: node.cast(),
+            };
+            let Some(left) = limit.checked_sub(1) else {
+                return Some(entry.key());
+            };
+            limit = left;
+            visitor(entry);
         }
-    }
-}
-
-impl<T> Drop for Forest<T> {
-    fn drop(&mut self) {
-        while let Some(node) = self.keys.remove_any() {
-            // SAFETY: It came from `Box::into_raw`, and the trees and the queue are not used again.
-            drop(unsafe { Box::from_raw(node.as_ptr()) });
-            reschedule();
-        }
-    }
-}
-
-/// A key that no node has.
-///
-/// # Invariants
-///
-/// `place` is the empty place for `key` in a forest, whose first tree and length the others are.
-pub(crate) struct Vacancy<'a, T> {
-    place: &'a mut Link<T>,
-    tree: &'a mut interval::Tree,
-    len: &'a mut usize,
-    key: u64,
-}
-
-impl<T: Default> Vacancy<'_, T> {
-    /// Adds a node with the default value to tree 0.
-    #[inline]
-    pub(crate) fn fill(self, Detached(mut node): Detached<T>, span: Span) {
-        (node.interval.start, node.interval.last) = (span.first, span.last);
-        (node.key, node.children) = (self.key, [None; 2]);
-        (node.value, node.tree, node.is_queued) = (T::default(), 0, false);
-        let node = Box::into_raw(node);
-        // SAFETY: The node is in no tree, and stays where it is while the forest owns it.
-        unsafe { interval::insert(node.cast(), self.tree) };
-        *self.place = NonNull::new(node);
-        *self.len = self.len.wrapping_add(1);
+        None
     }
 }
 
@@ -204,20 +169,20 @@ impl<T: Default> Vacancy<'_, T> {
 ///
 /// # Invariants
 ///
-/// `forest` owns `node`.
+/// `node` is in use in the forest that has `queue`, and that forest is borrowed exclusively.
 pub(crate) struct Entry<'a, T> {
-    forest: &'a mut Forest<T>,
+    queue: &'a mut List<T>,
     node: NonNull<Node<T>>,
 }
 
 impl<T> Entry<'_, T> {
     fn node(&self) -> &Node<T> {
-        // SAFETY: The node belongs to the forest, which we have borrowed exclusively.
+        // SAFETY: The node is alive, and only we can reach it, by the type invariant.
         unsafe { self.node.as_ref() }
     }
 
     pub(crate) fn value(&mut self) -> &mut T {
-        // SAFETY: The node belongs to the forest, which we have borrowed exclusively.
+        // SAFETY: The node is alive, and only we can reach it, by the type invariant.
         unsafe { &mut (*self.node.as_ptr()).value }
     }
 
@@ -233,45 +198,16 @@ impl<T> Entry<'_, T> {
         }
     }
 
-    #[inline]
-    pub(crate) fn move_to(&mut self, tree: u8) {
-        let (node, old, tree) = (self.node.as_ptr(), self.node().tree, tree % TREES as u8);
-        if old != tree {
-            // SAFETY: The node is ours, so it is alive, and in the tree that it names.
-            unsafe {
-                interval::remove(node.cast(), self.forest.tree(old));
-                interval::insert(node.cast(), self.forest.tree(tree));
-                (*node).tree = tree;
-            }
-        }
-    }
-
     /// Appends the node to the queue. Returns false if it was there already.
     #[inline]
     pub(crate) fn push_back(&mut self) -> bool {
-        let is_new = !self.node().is_queued;
-        if is_new {
-            // SAFETY: The node is in no list, and `remove` dequeues it before letting it go.
-            unsafe { self.forest.queue.push_back(self.node) };
-            self.forest.queued = self.forest.queued.wrapping_add(1);
-        }
-        is_new
+        // SAFETY: The node is this queue's forest's, which dequeues it before letting it go.
+        unsafe { self.queue.push_back(self.node) }
     }
 
     /// Puts the node at the head of the queue, whether or not it was queued.
     pub(crate) fn move_to_front(&mut self) {
-        self.dequeue();
-        // SAFETY: The node is in no list, and `remove` dequeues it before letting it go.
-        unsafe { self.forest.queue.push_front(self.node) };
-        self.forest.queued = self.forest.queued.wrapping_add(1);
-    }
-
-    #[inline]
-    fn dequeue(&mut self) {
-        if self.node().is_queued {
-            // SAFETY: A queued node of this forest is in this forest's queue.
-            unsafe { self.forest.queue.remove(self.node) };
-            self.forest.queued = self.forest.queued.wrapping_sub(1);
-        }
+        // SAFETY: The node is this queue's forest's, which dequeues it before letting it go.
+        unsafe { self.queue.move_to_front(self.node) }
     }
 }

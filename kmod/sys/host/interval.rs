@@ -1,57 +1,85 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A sorted list with the interface of the kernel's interval tree.
-//!
-//! Every function needs the nodes that it is given, and those in the list, to be alive.
+//! Stands in for the kernel's interval tree, by building a balanced one anew for each change.
 
-#![allow(clippy::missing_safety_doc)] // They share the one condition above.
+use crate::sys::forest::tree::{Interval, Tree};
+use core::ptr::NonNull;
 
-use core::ptr::{self, NonNull};
+type Link = Option<NonNull<Interval>>;
 
-#[derive(Default)]
-pub(crate) struct Node {
-    next: Tree,
-    pub(crate) start: usize,
-    pub(crate) last: usize,
-}
-
-pub(crate) type Tree = Option<NonNull<Node>>;
-
-pub(crate) fn is_empty(tree: &Tree) -> bool {
-    tree.is_none()
-}
-
-/// The first link that leads to nothing, or to a node that `is_it` accepts.
-unsafe fn find(mut link: *mut Tree, is_it: impl Fn(*mut Node) -> bool) -> *mut Tree {
-    // SAFETY: The list's nodes are alive.
-    while let Some(node) = unsafe { *link }.filter(|node| !is_it(node.as_ptr())) {
-        // SAFETY: As above.
-        link = unsafe { &raw mut (*node.as_ptr()).next };
-    }
-    link
-}
-
-pub(crate) unsafe fn insert(node: *mut Node, tree: *mut Tree) {
-    // SAFETY: The node and the list's nodes are alive.
+/// # Safety
+///
+/// `node` and the tree's nodes must be alive, and not borrowed.
+pub(crate) unsafe fn tree_insert(node: *mut Interval, tree: &mut Tree) {
+    // SAFETY: The caller promises both.
     unsafe {
-        let link = find(tree, |other| (*other).start > (*node).start);
-        (*node).next = link.replace(NonNull::new(node));
+        rebuild(tree, |all| {
+            let place = all.partition_point(|&other| (*other).start <= (*node).start);
+            all.insert(place, node);
+        })
     }
 }
 
-pub(crate) unsafe fn remove(node: *mut Node, tree: *mut Tree) {
-    // SAFETY: The node and the list's nodes are alive.
-    let found = unsafe { find(tree, |other| other == node).replace((*node).next) };
-    assert!(found.is_some(), "the node was not in that tree");
+/// # Safety
+///
+/// The tree's nodes must be alive, and not borrowed.
+pub(crate) unsafe fn tree_remove(node: *mut Interval, tree: &mut Tree) {
+    let remove = |all: &mut Vec<_>| {
+        assert!(all.contains(&node), "the node is not in that tree");
+        all.retain(|&other| other != node);
+    };
+    // SAFETY: The caller promises it.
+    unsafe { rebuild(tree, remove) }
 }
 
-pub(crate) unsafe fn first(tree: *mut Tree, first: usize, last: usize) -> *mut Node {
-    // SAFETY: The list's nodes are alive.
-    let found = unsafe { *find(tree, |node| (*node).start <= last && first <= (*node).last) };
-    found.map_or(ptr::null_mut(), NonNull::as_ptr)
+/// # Safety
+///
+/// The nodes, before and after `change`, must be alive and not borrowed.
+unsafe fn rebuild(tree: &mut Tree, change: impl FnOnce(&mut Vec<*mut Interval>)) {
+    let mut all = Vec::with_capacity(64);
+    // SAFETY: The caller promises it.
+    unsafe { flatten(tree.root, &mut all) };
+    change(&mut all);
+    // SAFETY: The caller promises it.
+    tree.root = unsafe { balance(&all, 0) };
 }
 
-pub(crate) unsafe fn next(node: *mut Node, from: usize, last: usize) -> *mut Node {
-    // SAFETY: The node and the list's nodes are alive.
-    unsafe { first(&raw mut (*node).next, from, last) }
+/// # Safety
+///
+/// As for [`rebuild`].
+unsafe fn flatten(root: Link, all: &mut Vec<*mut Interval>) {
+    if let Some(node) = root.map(NonNull::as_ptr) {
+        // SAFETY: The caller promises it.
+        unsafe {
+            flatten((*node).left, all);
+            all.push(node);
+            flatten((*node).right, all);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`rebuild`].
+unsafe fn balance(all: &[*mut Interval], parent: usize) -> Link {
+    let (before, rest) = all.split_at(all.len() / 2);
+    let (&node, after) = rest.split_first()?;
+    // SAFETY: The caller promises it.
+    unsafe {
+        let [left, right] = [before, after].map(|half| balance(half, node as usize));
+        let below = [left, right]
+            .into_iter()
+            .flatten()
+            .map(|child| child.as_ref().subtree_last);
+        let subtree_last = below.fold((*node).last, usize::max);
+        // The low bit stands for the colour, which the walk must ignore.
+        *node = Interval {
+            parent: parent | 1,
+            left,
+            right,
+            subtree_last,
+            ..*node
+        };
+    }
+    NonNull::new(node)
 }

@@ -4,14 +4,15 @@
 //!
 //! Wherever another task could run, it calls the test's [`scheduler`] instead.
 
-pub(crate) mod interval;
+mod interval;
 pub(crate) mod scheduler;
 mod sync;
 
-use super::{Invalidation, Result, Sleep};
+use super::{Error, Invalidation, Result, Sleep};
 use crate::watcher::Watcher;
 use std::cell::{Cell, RefCell};
 
+pub(crate) use interval::{tree_insert, tree_remove};
 pub(crate) use std::{boxed::Box, rc::Rc as Arc, vec::Vec as Slice};
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
@@ -24,6 +25,9 @@ thread_local! {
     pub(crate) static COPIES_PROTECTED_PINS: Cell<bool> = const { Cell::new(false) };
     /// The number of the address space that is calling.
     pub(crate) static CURRENT: Cell<u32> = const { Cell::new(0) };
+    pub(crate) static USER: Cell<u32> = const { Cell::new(0) };
+    /// How many of the next subscriptions a signal interrupts, and whether it is still pending then.
+    pub(crate) static INTERRUPTIONS: Cell<(u32, bool)> = const { Cell::new((0, false)) };
     static SUBSCRIBERS: RefCell<Vec<Arc<Watcher>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -45,6 +49,14 @@ pub(crate) fn filled<T: Copy>(value: T, len: usize) -> Result<Slice<T>> {
 }
 
 pub(crate) fn reschedule() {}
+
+pub(crate) fn current_user() -> u32 {
+    USER.get()
+}
+
+pub(crate) fn page_size() -> usize {
+    4096
+}
 
 pub(crate) fn pud_size() -> usize {
     1 << 30
@@ -116,6 +128,10 @@ impl AddressSpace {
         Some(Self(CURRENT.get()))
     }
 
+    pub(crate) fn id(&self) -> usize {
+        2 * self.0 as usize
+    }
+
     pub(crate) fn caller(&self) -> Option<Caller<'_>> {
         (self.0 == CURRENT.get()).then_some(Caller(&ADDRESS_SPACE_END))
     }
@@ -127,12 +143,30 @@ impl Caller<'_> {
     pub(crate) fn address_space_end(&self) -> usize {
         *self.0
     }
+
+    /// The top byte is a tag, as on arm64.
+    pub(crate) fn untagged(&self, address: usize) -> usize {
+        address << 8 >> 8
+    }
+
+    /// Only the first page is not.
+    pub(crate) fn is_ordinary(&self, address: usize) -> bool {
+        address >= FIRST_VALID_ADDRESS
+    }
+
+    pub(crate) fn has_signal(&self) -> bool {
+        INTERRUPTIONS.get().1
+    }
 }
 
 pub(crate) struct Subscription(Arc<Watcher>);
 
 impl Subscription {
     pub(crate) fn new(_caller: &Caller<'_>, watcher: Arc<Watcher>) -> Result<Self> {
+        if let (left @ 1.., is_pending) = INTERRUPTIONS.get() {
+            INTERRUPTIONS.set((left - 1, is_pending));
+            return Err(Error::EINTR);
+        }
         SUBSCRIBERS.with_borrow_mut(|all| all.push(watcher.clone()));
         Ok(Self(watcher))
     }

@@ -7,6 +7,7 @@
 
 #include <linux/types.h>
 
+struct umn_module;
 struct umn_opened;
 struct umn_watcher;
 
@@ -20,6 +21,11 @@ enum umn_kind {
   umn_kind_SoftDirty,
   umn_kind_Other,
 };
+
+/**
+ * What all files share, from loading until unloading.
+ */
+struct umn_module;
 
 struct mm_struct;
 
@@ -41,6 +47,11 @@ struct wait_queue_head;
 struct umn_settings {
   uint32_t max_regions;
   uint32_t in_flight_slots;
+  uint32_t max_files;
+  /**
+   * 0 stands for a share of the node's memory.
+   */
+  uint32_t max_user_regions;
 };
 
 /**
@@ -50,21 +61,40 @@ struct umn_waiter {
   uintptr_t words[8];
 };
 
+struct umn_mapping {
+  /**
+   * `VM_READ` or `VM_WRITE`
+   */
+  bool is_accessible;
+  /**
+   * `VM_IO` or `VM_PFNMAP`
+   */
+  bool is_a_drivers;
+};
+
 /**
  * `struct interval_tree_node`
  */
-struct umn_interval_node {
-  uintptr_t rb[3];
+struct umn_interval {
+  /**
+   * The parent's address, with the colour in the low bits.
+   */
+  uintptr_t parent;
+  struct umn_interval *right;
+  struct umn_interval *left;
   uintptr_t start;
   uintptr_t last;
+  /**
+   * The greatest `last` at or below this node.
+   */
   uintptr_t subtree_last;
 };
 
 /**
  * `struct rb_root_cached`
  */
-struct umn_interval_tree {
-  uintptr_t root;
+struct umn_tree {
+  struct umn_interval *root;
   uintptr_t leftmost;
 };
 
@@ -73,7 +103,19 @@ struct umn_interval_tree {
  */
 const char *umn_rs_objection(const struct umn_settings *settings);
 
-int umn_rs_open(const struct umn_settings *settings, bool is_read_only, struct umn_opened **out);
+/**
+ * `memory` is the node's, in bytes. Returns null if there is none to spare.
+ */
+struct umn_module *umn_rs_load(const struct umn_settings *settings, uintptr_t memory);
+
+/**
+ * # Safety
+ *
+ * `module` must come from `umn_rs_load`, and must not be used again.
+ */
+void umn_rs_unload(struct umn_module *module);
+
+int umn_rs_open(const struct umn_module *module, bool is_read_only, struct umn_opened **out);
 
 /**
  * # Safety
@@ -115,6 +157,13 @@ void umn_rs_end(const struct umn_watcher *watcher,
                 enum umn_kind kind);
 
 /**
+ * # Safety
+ *
+ * `watcher` must be that of a link which is being freed.
+ */
+void umn_rs_forget(const struct umn_watcher *watcher);
+
+/**
  * The result is aligned for any 8-byte integer, and is not null for a size of 0.
  */
 extern void *umn_alloc(uintptr_t size);
@@ -132,7 +181,9 @@ extern void umn_reschedule(void);
 
 extern uintptr_t umn_pud_size(void);
 
-extern bool umn_copies_protected_pins(void);
+extern uintptr_t umn_page_size(void);
+
+extern uint32_t umn_current_user(void);
 
 extern void umn_show(struct seq_file *out, const char *key, uint64_t value);
 
@@ -191,8 +242,17 @@ extern void umn_mm_drop(struct mm_struct *mm);
  */
 extern uintptr_t umn_mm_end_if_current(struct mm_struct *mm);
 
+extern uintptr_t umn_untagged(uintptr_t address);
+
 /**
- * `watcher` must outlive the result, which `umn_free` frees.
+ * Gives the flags of the caller's mapping at `address`, which are all false if there is none.
+ */
+extern struct umn_mapping umn_mapping_at(uintptr_t address);
+
+extern bool umn_has_signal(void);
+
+/**
+ * `umn_free` frees the result, unless it has been registered.
  */
 extern struct umn_link *umn_link_new(const struct umn_watcher *watcher);
 
@@ -201,7 +261,10 @@ extern struct umn_link *umn_link_new(const struct umn_watcher *watcher);
  */
 extern int umn_link_register(struct umn_link *link);
 
-extern void umn_link_unregister(struct umn_link *link);
+/**
+ * Ends a registered link. It is freed later, after a call of `umn_rs_forget`.
+ */
+extern void umn_link_put(struct umn_link *link);
 
 extern void umn_rust_code_can_panic(void);
 

@@ -4,8 +4,9 @@
 
 mod entry;
 mod ffi;
-mod interval;
 #[path = "../invalidation.rs"]
 mod invalidation;
 #[path = "../../settings.rs"]
 mod settings;
+#[path = "../forest/tree.rs"]
+mod tree;

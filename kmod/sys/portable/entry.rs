@@ -4,8 +4,9 @@
 
 #![allow(improper_ctypes_definitions)] // C only keeps and returns the pointers to our types.
 
-use super::{ffi, Box};
+use super::{boxed, ffi, Arc, Box};
 use crate::{
+    quota::Quotas,
     settings::Settings,
     sys::{opened::Opened, user::Writer, Error, Invalidation, Kind},
     watcher::Watcher,
@@ -21,9 +22,28 @@ extern "C" fn umn_rs_objection(settings: &Settings) -> *const c_char {
     settings.objection().map_or(ptr::null(), CStr::as_ptr)
 }
 
+/// What all files share, from loading until unloading.
+struct Module(Arc<Quotas>);
+
+/// `memory` is the node's, in bytes. Returns null if there is none to spare.
 #[no_mangle]
-extern "C" fn umn_rs_open(settings: &Settings, is_read_only: bool, out: &mut *mut Opened) -> c_int {
-    let opened = Opened::new(*settings, is_read_only).map(|opened| *out = Box::into_raw(opened));
+extern "C" fn umn_rs_load(settings: &Settings, memory: usize) -> *mut Module {
+    let module = Quotas::new(settings.limits(memory)).and_then(|quotas| boxed(Module(quotas)));
+    module.map_or(ptr::null_mut(), Box::into_raw)
+}
+
+/// # Safety
+///
+/// `module` must come from `umn_rs_load`, and must not be used again.
+#[no_mangle]
+unsafe extern "C" fn umn_rs_unload(module: *mut Module) {
+    // SAFETY: It came from `Box::into_raw`, and the caller gives it up.
+    drop(unsafe { Box::from_raw(module) });
+}
+
+#[no_mangle]
+extern "C" fn umn_rs_open(module: &Module, is_read_only: bool, out: &mut *mut Opened) -> c_int {
+    let opened = Opened::new(&module.0, is_read_only).map(|opened| *out = Box::into_raw(opened));
     Error::status(opened.map(|()| 0)) as c_int
 }
 
@@ -88,4 +108,13 @@ extern "C" fn umn_rs_end(watcher: &Watcher, key: usize, start: usize, end: usize
     if let Some(invalidation) = Invalidation::new(key, start, end, kind) {
         watcher.end(&invalidation);
     }
+}
+
+/// # Safety
+///
+/// `watcher` must be that of a link which is being freed.
+#[no_mangle]
+unsafe extern "C" fn umn_rs_forget(watcher: *const Watcher) {
+    // SAFETY: The link owned this reference.
+    drop(unsafe { Arc::from_raw(watcher) });
 }

@@ -25,6 +25,14 @@ pub(crate) struct umn_waiter {
     words: [usize; 8],
 }
 
+#[repr(C)]
+pub(crate) struct umn_mapping {
+    /// `VM_READ` or `VM_WRITE`
+    pub(crate) is_accessible: bool,
+    /// `VM_IO` or `VM_PFNMAP`
+    pub(crate) is_a_drivers: bool,
+}
+
 extern "C" {
     /// The result is aligned for any 8-byte integer, and is not null for a size of 0.
     pub(crate) fn umn_alloc(size: usize) -> Option<NonNull<c_void>>;
@@ -34,7 +42,9 @@ extern "C" {
     pub(crate) fn umn_copy_out(to: usize, from: *const u8, len: usize) -> bool;
     pub(crate) fn umn_reschedule();
     pub(crate) fn umn_pud_size() -> usize;
-    pub(crate) fn umn_copies_protected_pins() -> bool;
+    pub(crate) fn umn_page_size() -> usize;
+    pub(crate) fn umn_current_user() -> u32;
+    pub(crate) static umn_copies_protected_pins: bool;
     pub(crate) fn umn_show(out: *mut seq_file, key: *const c_char, value: u64);
 
     pub(crate) fn umn_spin_new() -> Option<NonNull<spinlock>>;
@@ -68,11 +78,16 @@ extern "C" {
     pub(crate) fn umn_mm_drop(mm: NonNull<mm_struct>);
     /// Returns the end of the user address space if the caller runs in `mm`, and otherwise 0.
     pub(crate) fn umn_mm_end_if_current(mm: NonNull<mm_struct>) -> usize;
-    /// `watcher` must outlive the result, which `umn_free` frees.
+    pub(crate) fn umn_untagged(address: usize) -> usize;
+    /// Gives the flags of the caller's mapping at `address`, which are all false if there is none.
+    pub(crate) fn umn_mapping_at(address: usize) -> umn_mapping;
+    pub(crate) fn umn_has_signal() -> bool;
+    /// `umn_free` frees the result, unless it has been registered.
     pub(crate) fn umn_link_new(watcher: *const Watcher) -> Option<NonNull<umn_link>>;
     /// Registers with the caller's `mm`, with signals blocked meanwhile.
     pub(crate) fn umn_link_register(link: NonNull<umn_link>) -> c_int;
-    pub(crate) fn umn_link_unregister(link: NonNull<umn_link>);
+    /// Ends a registered link. It is freed later, after a call of `umn_rs_forget`.
+    pub(crate) fn umn_link_put(link: NonNull<umn_link>);
 
     pub(crate) fn umn_rust_code_can_panic() -> !;
 }

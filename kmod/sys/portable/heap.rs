@@ -5,7 +5,7 @@
 use super::ffi;
 use crate::sys::{Error, Result};
 use core::{
-    mem::ManuallyDrop,
+    mem::{offset_of, ManuallyDrop},
     ops::{Deref, DerefMut},
     ptr::NonNull,
     sync::atomic::{fence, AtomicUsize, Ordering},
@@ -124,6 +124,24 @@ pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
 }
 
 impl<T> Arc<T> {
+    /// Gives up this reference, as a pointer to the value.
+    pub(super) fn into_raw(this: Self) -> *const T {
+        // SAFETY: The pair is alive, by the type invariant.
+        unsafe { &raw const (*ManuallyDrop::new(this).0).1 }
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must come from [`Self::into_raw`], and must not be used again.
+    pub(super) unsafe fn from_raw(raw: *const T) -> Self {
+        // SAFETY: It points to that field of a pair.
+        Self(
+            unsafe { raw.byte_sub(offset_of!((AtomicUsize, T), 1)) }
+                .cast_mut()
+                .cast(),
+        )
+    }
+
     fn inner(&self) -> &(AtomicUsize, T) {
         // SAFETY: Our share of the count keeps it alive, by the type invariant.
         unsafe { &*self.0 }

@@ -26,7 +26,28 @@ pub(crate) use notifier::{AddressSpace, Caller, Subscription};
 pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
-pub(crate) mod interval;
+mod exported {
+    use crate::sys::forest::tree::{Interval, Tree};
+
+    // The kernel's own. `shim.c` checks their types.
+    extern "C" {
+        #[link_name = "interval_tree_insert"]
+        pub(crate) fn tree_insert(node: *mut Interval, tree: &mut Tree);
+        #[link_name = "interval_tree_remove"]
+        pub(crate) fn tree_remove(node: *mut Interval, tree: &mut Tree);
+    }
+}
+pub(crate) use exported::{tree_insert, tree_remove};
+
+pub(crate) fn current_user() -> u32 {
+    // SAFETY: It has no preconditions.
+    unsafe { ffi::umn_current_user() }
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: It has no preconditions.
+    unsafe { ffi::umn_page_size() }
+}
 
 pub(crate) fn reschedule() {
     // SAFETY: It has no preconditions.
@@ -38,9 +59,10 @@ pub(crate) fn pud_size() -> usize {
     unsafe { ffi::umn_pud_size() }
 }
 
+#[inline]
 pub(crate) fn copies_protected_pins() -> bool {
-    // SAFETY: It has no preconditions.
-    unsafe { ffi::umn_copies_protected_pins() }
+    // SAFETY: It is a constant.
+    unsafe { ffi::umn_copies_protected_pins }
 }
 
 /// Nothing defines the function that this calls, so a panic that survives fails the build.

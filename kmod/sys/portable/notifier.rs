@@ -7,7 +7,7 @@ use crate::{
     sys::{Error, Result},
     watcher::Watcher,
 };
-use core::{marker::PhantomData, ptr::NonNull};
+use core::{marker::PhantomData, mem::ManuallyDrop, ptr::NonNull};
 
 /// # Invariants
 ///
@@ -23,6 +23,10 @@ impl AddressSpace {
     pub(crate) fn current() -> Option<Self> {
         // SAFETY: It has no preconditions.
         unsafe { ffi::umn_mm_grab() }.map(Self)
+    }
+
+    pub(crate) fn id(&self) -> usize {
+        self.0.as_ptr().addr()
     }
 
     #[inline]
@@ -49,15 +53,32 @@ impl Caller<'_> {
     pub(crate) fn address_space_end(&self) -> usize {
         self.0
     }
+
+    #[inline]
+    pub(crate) fn untagged(&self, address: usize) -> usize {
+        if address < self.0 {
+            return address;
+        }
+        // SAFETY: This task has an `mm`, by the type invariant.
+        unsafe { ffi::umn_untagged(address) }
+    }
+
+    pub(crate) fn is_ordinary(&self, address: usize) -> bool {
+        // SAFETY: This task has an `mm`, by the type invariant.
+        let mapping = unsafe { ffi::umn_mapping_at(address) };
+        mapping.is_accessible && !mapping.is_a_drivers
+    }
+
+    pub(crate) fn has_signal(&self) -> bool {
+        // SAFETY: It has no preconditions.
+        unsafe { ffi::umn_has_signal() }
+    }
 }
 
 /// # Invariants
 ///
-/// `link` is registered, and points to `_watcher`.
-pub(crate) struct Subscription {
-    link: Allocation<ffi::umn_link>,
-    _watcher: Arc<Watcher>,
-}
+/// The link is registered, and owns a reference to its watcher.
+pub(crate) struct Subscription(NonNull<ffi::umn_link>);
 
 // SAFETY: Any thread may unregister a notifier, and a `Watcher` is `Send` and `Sync`.
 unsafe impl Send for Subscription {}
@@ -65,21 +86,21 @@ unsafe impl Send for Subscription {}
 impl Subscription {
     #[cold]
     pub(crate) fn new(_caller: &Caller<'_>, watcher: Arc<Watcher>) -> Result<Self> {
-        // SAFETY: The call returns a new link from `kmalloc`, and we keep `watcher` for longer.
-        let link = unsafe { Allocation::adopt(ffi::umn_link_new(&raw const *watcher)) }?;
+        let raw = Arc::into_raw(watcher);
+        // SAFETY: It came from `into_raw`. Only one of us and the link will drop it.
+        let watcher = unsafe { Arc::from_raw(raw) };
+        // SAFETY: The call returns a new link from `kmalloc`.
+        let link = unsafe { Allocation::adopt(ffi::umn_link_new(raw)) }?;
         // SAFETY: The link is new, and a `Caller` shows that this task has an `mm`.
-        Error::check(unsafe { ffi::umn_link_register(link.get()) }).map_err(Error::restarting)?;
-        Ok(Self {
-            link,
-            _watcher: watcher,
-        })
+        Error::check(unsafe { ffi::umn_link_register(link.get()) })?;
+        // INVARIANT: It is registered, and the kernel frees both from now on.
+        Ok(Self(ManuallyDrop::new((link, watcher)).0.get()))
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        // SAFETY: It is registered, by the type invariant. The call waits for running callbacks,
-        // so both fields can be freed afterwards.
-        unsafe { ffi::umn_link_unregister(self.link.get()) }
+        // SAFETY: It is registered, by the type invariant, and we do not use it again.
+        unsafe { ffi::umn_link_put(self.0) }
     }
 }

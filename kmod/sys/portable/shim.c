@@ -6,6 +6,8 @@
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/compat.h>
+#include <linux/cred.h>
+#include <linux/delay.h>
 #include <linux/fs.h>
 #include <linux/interval_tree.h>
 #include <linux/miscdevice.h>
@@ -22,19 +24,19 @@
 #include "boundary.h"
 #include "compat.h"
 
-/* What interval.rs assumes. */
-#define SAME_PLACE(theirs, their_field, ours, our_field) \
-	(offsetof(struct theirs, their_field) == offsetof(struct ours, our_field))
-static_assert(sizeof(struct interval_tree_node) == sizeof(struct umn_interval_node));
-static_assert(SAME_PLACE(interval_tree_node, start, umn_interval_node, start));
-static_assert(SAME_PLACE(interval_tree_node, last, umn_interval_node, last));
-static_assert(sizeof(struct rb_root_cached) == sizeof(struct umn_interval_tree));
-static_assert(SAME_PLACE(rb_root_cached, rb_root.rb_node, umn_interval_tree, root));
-typedef struct interval_tree_node *node_t;
-static_assert(__same_type(interval_tree_insert, void(node_t, struct rb_root_cached *)));
-static_assert(__same_type(interval_tree_remove, void(node_t, struct rb_root_cached *)));
-static_assert(__same_type(interval_tree_iter_first, node_t(struct rb_root_cached *, ulong, ulong)));
-static_assert(__same_type(interval_tree_iter_next, node_t(node_t, ulong, ulong)));
+/* What forest/tree.rs assumes. */
+#define SAME_PLACE(theirs, ours) \
+	(offsetof(struct interval_tree_node, theirs) == offsetof(struct umn_interval, ours))
+static_assert(sizeof(struct interval_tree_node) == sizeof(struct umn_interval));
+static_assert(SAME_PLACE(rb.__rb_parent_color, parent));
+static_assert(SAME_PLACE(rb.rb_right, right) && SAME_PLACE(rb.rb_left, left));
+static_assert(SAME_PLACE(start, start) && SAME_PLACE(last, last));
+static_assert(SAME_PLACE(__subtree_last, subtree_last));
+static_assert(sizeof(struct rb_root_cached) == sizeof(struct umn_tree));
+static_assert(offsetof(struct rb_root_cached, rb_root.rb_node) == offsetof(struct umn_tree, root));
+typedef void tree_change_t(struct interval_tree_node *, struct rb_root_cached *);
+static_assert(__same_type(interval_tree_insert, tree_change_t));
+static_assert(__same_type(interval_tree_remove, tree_change_t));
 
 void *umn_alloc(uintptr_t size)
 {
@@ -67,10 +69,17 @@ uintptr_t umn_pud_size(void)
 	return PMD_SIZE * PTRS_PER_PMD;
 }
 
-bool umn_copies_protected_pins(void)
+uintptr_t umn_page_size(void)
 {
-	return COPIES_PROTECTED_PINS;
+	return PAGE_SIZE;
 }
+
+uint32_t umn_current_user(void)
+{
+	return __kuid_val(current_uid());
+}
+
+const bool umn_copies_protected_pins = COPIES_PROTECTED_PINS;
 
 /* Locks and waits */
 
@@ -171,9 +180,36 @@ uintptr_t umn_mm_end_if_current(struct mm_struct *mm)
 	return current->mm == mm && !(current->flags & PF_KTHREAD) ? mm->task_size : 0;
 }
 
+uintptr_t umn_untagged(uintptr_t address)
+{
+	return untagged_addr(address);
+}
+
+struct umn_mapping umn_mapping_at(uintptr_t address)
+{
+	struct vm_area_struct *vma;
+	unsigned long flags;
+
+	mmap_read_lock(current->mm);
+	vma = find_vma(current->mm, address);
+	flags = vma && vma->vm_start <= address ? vma->vm_flags : 0;
+	mmap_read_unlock(current->mm);
+	return (struct umn_mapping){
+		.is_accessible = flags & (VM_READ | VM_WRITE),
+		.is_a_drivers = flags & (VM_IO | VM_PFNMAP),
+	};
+}
+
+bool umn_has_signal(void)
+{
+	return signal_pending(current);
+}
+
+/* How many links have been registered, and not yet freed. */
+static atomic_long_t links;
+
 struct umn_link {
 	struct mmu_notifier notifier;
-	struct mm_struct *mm;
 	const struct umn_watcher *watcher;
 };
 
@@ -206,9 +242,19 @@ static void range_end(struct mmu_notifier *notifier, const struct mmu_notifier_r
 		   range->start, range->end, kind_of(range));
 }
 
+static void link_free(struct mmu_notifier *notifier)
+{
+	struct umn_link *link = container_of(notifier, struct umn_link, notifier);
+
+	umn_rs_forget(link->watcher);
+	kfree(link);
+	atomic_long_dec_return_release(&links);
+}
+
 static const struct mmu_notifier_ops notifier_ops = {
 	.invalidate_range_start = range_start,
 	.invalidate_range_end = range_end,
+	.free_notifier = link_free,
 };
 
 struct umn_link *umn_link_new(const struct umn_watcher *watcher)
@@ -228,15 +274,16 @@ int umn_link_register(struct umn_link *link)
 	/* Registration walks every VMA, and starts over at any pending signal. */
 	siginitsetinv(&blocked, sigmask(SIGKILL) | sigmask(SIGSTOP));
 	sigprocmask(SIG_BLOCK, &blocked, &saved);
-	link->mm = current->mm;
-	status = mmu_notifier_register(&link->notifier, link->mm);
+	status = mmu_notifier_register(&link->notifier, current->mm);
 	sigprocmask(SIG_SETMASK, &saved, NULL);
+	if (!status)
+		atomic_long_inc(&links);
 	return status;
 }
 
-void umn_link_unregister(struct umn_link *link)
+void umn_link_put(struct umn_link *link)
 {
-	mmu_notifier_unregister(&link->notifier, link->mm);
+	mmu_notifier_put(&link->notifier);
 }
 
 /* The counter's page, and the readers */
@@ -283,6 +330,7 @@ void umn_outlet_wake(struct umn_outlet *outlet)
 static struct umn_settings settings = {
 	.max_regions = 4194304,
 	.in_flight_slots = 128,
+	.max_files = 1024,
 };
 
 module_param_named(max_regions, settings.max_regions, uint, 0);
@@ -290,11 +338,18 @@ MODULE_PARM_DESC(max_regions, "Most regions on one open file (default 4194304)")
 module_param_named(in_flight_slots, settings.in_flight_slots, uint, 0);
 MODULE_PARM_DESC(in_flight_slots,
 		 "Concurrent invalidations told apart per open file (default 128, at most 1024)");
+module_param_named(max_files, settings.max_files, uint, 0);
+MODULE_PARM_DESC(max_files, "Most open files for one address space (default 1024)");
+module_param_named(max_user_regions, settings.max_user_regions, uint, 0);
+MODULE_PARM_DESC(max_user_regions,
+		 "Most regions for one user (default 0: what fits in an eighth of memory)");
+
+static struct umn_module *shared;
 
 static int file_open(struct inode *inode, struct file *file)
 {
 	struct umn_opened *opened;
-	int status = umn_rs_open(&settings, (file->f_flags & O_ACCMODE) == O_RDONLY, &opened);
+	int status = umn_rs_open(shared, (file->f_flags & O_ACCMODE) == O_RDONLY, &opened);
 
 	if (status)
 		return status;
@@ -388,17 +443,29 @@ static struct miscdevice device = {
 static int __init ummunotify_init(void)
 {
 	const char *objection = umn_rs_objection(&settings);
+	int status;
 
 	if (objection) {
 		pr_err("%s\n", objection);
 		return -EINVAL;
 	}
-	return misc_register(&device);
+	shared = umn_rs_load(&settings, totalram_pages() << PAGE_SHIFT);
+	if (!shared)
+		return -ENOMEM;
+	status = misc_register(&device);
+	if (status)
+		umn_rs_unload(shared);
+	return status;
 }
 
 static void __exit ummunotify_exit(void)
 {
 	misc_deregister(&device);
+	while (atomic_long_read_acquire(&links))
+		msleep(1);
+	/* link_free() runs with bottom halves off, so this waits until it has left our code. */
+	synchronize_rcu();
+	umn_rs_unload(shared);
 }
 
 module_init(ummunotify_init);

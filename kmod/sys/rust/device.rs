@@ -4,10 +4,13 @@
 //!
 //! C headers: `include/linux/miscdevice.h`, `include/linux/fs.h`
 
-use super::module::settings;
-use crate::sys::{self, opened::Opened, user::Writer};
+use super::{notifier::wait_for_subscriptions, Arc};
+use crate::{
+    quota::Quotas,
+    sys::{self, opened::Opened, user::Writer},
+};
 use kernel::{
-    bindings,
+    bindings, container_of,
     error::to_result,
     ffi::{c_char, c_int, c_long, c_uint, c_ulong},
     fs::file::flags,
@@ -32,6 +35,8 @@ extern "C" {
 /// `misc` is registered.
 #[pin_data(PinnedDrop)]
 pub(super) struct Registration {
+    /// It comes first, since `open` can run as soon as `misc` is registered.
+    quotas: Arc<Quotas>,
     #[pin]
     misc: Opaque<bindings::miscdevice>,
 }
@@ -42,8 +47,13 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    pub(super) fn new(name: &'static CStr, mode: u16) -> impl PinInit<Self, Error> {
+    pub(super) fn new(
+        name: &'static CStr,
+        mode: u16,
+        quotas: Arc<Quotas>,
+    ) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
+            quotas,
             misc <- Opaque::try_ffi_init(move |slot: *mut bindings::miscdevice| {
                 let misc = bindings::miscdevice {
                     minor: bindings::MISC_DYNAMIC_MINOR as c_int,
@@ -66,6 +76,7 @@ impl PinnedDrop for Registration {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: It is registered, by the type invariant.
         unsafe { bindings::misc_deregister(self.misc.get()) };
+        wait_for_subscriptions();
     }
 }
 
@@ -114,7 +125,12 @@ impl Operations {
     unsafe extern "C" fn open(inode: *mut bindings::inode, file: *mut bindings::file) -> c_int {
         // SAFETY: The VFS keeps `file` valid.
         let is_read_only = unsafe { Self::flags(file) } & flags::O_ACCMODE == flags::O_RDONLY;
-        let opened = Opened::new(settings(), is_read_only).map(|opened| {
+        // SAFETY: `misc_open` has stored our `miscdevice` there, and keeps it registered meanwhile.
+        let quotas = unsafe {
+            let misc = Opaque::<bindings::miscdevice>::cast_from((*file).private_data.cast());
+            &(*container_of!(misc, Registration, misc)).quotas
+        };
+        let opened = Opened::new(quotas, is_read_only).map(|opened| {
             // SAFETY: The VFS keeps `file` valid, and nobody else has it yet.
             unsafe { (*file).private_data = KBox::into_raw(opened).cast() };
             // SAFETY: The VFS keeps both valid. The call always succeeds.

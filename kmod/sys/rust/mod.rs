@@ -9,11 +9,16 @@ mod notifier;
 mod outlet;
 mod sync;
 
-use super::{Error, Result};
+use super::{
+    forest::tree::{Interval, Tree},
+    Error, Result,
+};
+use core::{mem::offset_of, ptr};
 use kernel::{
     alloc::{flags::GFP_KERNEL_ACCOUNT, KVec},
     bindings,
     page::{PAGE_SHIFT, PAGE_SIZE},
+    static_assert,
 };
 
 pub(crate) use kernel::{alloc::KBox as Box, sync::Arc, task::might_sleep as reschedule};
@@ -21,17 +26,43 @@ pub(crate) use notifier::{AddressSpace, Caller, Subscription};
 pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
-/// The kernel's interval tree. C header: `include/linux/interval_tree.h`
-pub(crate) mod interval {
-    pub(crate) use kernel::bindings::{
-        interval_tree_insert as insert, interval_tree_iter_first as first,
-        interval_tree_iter_next as next, interval_tree_node as Node,
-        interval_tree_remove as remove, rb_root_cached as Tree,
+/// Whether two structures have the same size, and each pair of fields the same offset.
+macro_rules! same_layout {
+    ($ours:ty, $theirs:ty: $($our:ident = $($their:ident).+),*) => {
+        size_of::<$ours>() == size_of::<$theirs>()
+            $(&& offset_of!($ours, $our) == offset_of!($theirs, $($their).+))*
     };
+}
+static_assert!(same_layout!(Tree, bindings::rb_root_cached: root = rb_root.rb_node));
+static_assert!(same_layout!(Interval, bindings::interval_tree_node:
+    parent = rb.__rb_parent_color, right = rb.rb_right, left = rb.rb_left,
+    start = start, last = last, subtree_last = __subtree_last));
 
-    pub(crate) fn is_empty(tree: &Tree) -> bool {
-        tree.rb_root.rb_node.is_null()
-    }
+/// # Safety
+///
+/// `node` must be in no tree, and it and the tree's nodes must be alive and stay in place.
+#[inline]
+pub(crate) unsafe fn tree_insert(node: *mut Interval, tree: &mut Tree) {
+    // SAFETY: The layouts are the kernel's, and the caller answers for the nodes.
+    unsafe { bindings::interval_tree_insert(node.cast(), ptr::from_mut(tree).cast()) }
+}
+
+/// # Safety
+///
+/// `node` must be in `tree`, whose nodes must be alive.
+#[inline]
+pub(crate) unsafe fn tree_remove(node: *mut Interval, tree: &mut Tree) {
+    // SAFETY: The layouts are the kernel's, and the caller answers for the nodes.
+    unsafe { bindings::interval_tree_remove(node.cast(), ptr::from_mut(tree).cast()) }
+}
+
+/// The real user of the calling task, as the whole machine knows them.
+pub(crate) fn current_user() -> u32 {
+    kernel::current!().uid().into_raw().val
+}
+
+pub(crate) fn page_size() -> usize {
+    PAGE_SIZE
 }
 
 /// An array of a length that is chosen at run time.

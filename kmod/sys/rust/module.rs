@@ -3,9 +3,9 @@
 //! Loading: the parameters, and what `modinfo` shows.
 
 use super::device::Registration;
-use crate::settings::Settings;
+use crate::{quota::Quotas, settings::Settings};
 use core::borrow::Borrow;
-use kernel::prelude::*;
+use kernel::{bindings, prelude::*};
 
 module! {
     type: Ummunotify,
@@ -21,6 +21,14 @@ module! {
         in_flight_slots: u32 {
             default: 128,
             description: "Concurrent invalidations told apart per open file (default 128, at most 1024)",
+        },
+        max_files: u32 {
+            default: 1024,
+            description: "Most open files for one address space (default 1024)",
+        },
+        max_user_regions: u32 {
+            default: 0,
+            description: "Most regions for one user (default 0: what fits in an eighth of memory)",
         },
     },
 }
@@ -39,7 +47,7 @@ static MODINFO: [u8; MORE_INFO.len()] = match MORE_INFO.as_bytes().first_chunk()
     None => [0; MORE_INFO.len()],
 };
 
-pub(super) fn settings() -> Settings {
+fn settings() -> Settings {
     /// Linux 7.2 returns a parameter by reference, and 7.3 by value.
     fn number(value: impl Borrow<u32>) -> u32 {
         *value.borrow()
@@ -47,7 +55,17 @@ pub(super) fn settings() -> Settings {
     Settings {
         max_regions: number(module_parameters::max_regions.value()),
         in_flight_slots: number(module_parameters::in_flight_slots.value()),
+        max_files: number(module_parameters::max_files.value()),
+        max_user_regions: number(module_parameters::max_user_regions.value()),
     }
+}
+
+/// In bytes.
+fn node_memory() -> usize {
+    let mut info = bindings::sysinfo::default();
+    // SAFETY: `info` is valid for writes.
+    unsafe { bindings::si_meminfo(&mut info) };
+    info.totalram.saturating_mul(super::page_size())
 }
 
 #[pin_data]
@@ -64,8 +82,9 @@ impl kernel::InPlaceModule for Ummunotify {
                     pr_err!("{}\n", objection);
                     return Err(EINVAL);
                 }
+                let quotas = Quotas::new(settings().limits(node_memory())).or(Err(ENOMEM))?;
                 // Anyone may open it: a file sees only its opener's address space.
-                Registration::new(c"ummunotify", 0o666)
+                Registration::new(c"ummunotify", 0o666, quotas)
             },
         })
     }

@@ -3,7 +3,11 @@
 //! Locks, and sleeping in a way that a fatal signal can end, which the `kernel` crate lacks.
 
 use crate::sys::{Error, Result, Sleep};
-use core::pin::Pin;
+use core::{
+    cell::UnsafeCell,
+    ops::{Deref, DerefMut},
+    pin::Pin,
+};
 use kernel::{
     alloc::{flags::GFP_KERNEL_ACCOUNT, KBox},
     bindings,
@@ -38,11 +42,28 @@ impl<T> SpinLock<T> {
 }
 
 /// A lock whose holder may sleep.
-pub(crate) struct Mutex<T>(Pin<KBox<kernel::sync::Mutex<T>>>);
+///
+/// # Invariants
+///
+/// Only the holder of `lock` reaches `value`.
+pub(crate) struct Mutex<T> {
+    lock: Pin<KBox<kernel::sync::Mutex<()>>>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: The lock hands its value to one thread at a time.
+unsafe impl<T: Send> Sync for Mutex<T> {}
+
+// The C lock fills the whole of a Rust one with no data, and so is at its start.
+kernel::static_assert!(size_of::<kernel::sync::Mutex<()>>() == size_of::<bindings::mutex>());
 
 impl<T> Mutex<T> {
     pub(crate) fn new(value: T) -> Result<Self> {
-        pinned(new_mutex!(value, "ummunotify regions")).map(Self)
+        let lock = pinned(new_mutex!((), "ummunotify regions"))?;
+        Ok(Self {
+            lock,
+            value: UnsafeCell::new(value),
+        })
     }
 
     /// Fails with `EINTR` on a fatal signal.
@@ -50,18 +71,45 @@ impl<T> Mutex<T> {
     /// The holder may be in a page fault that userspace serves, for as long as userspace likes. A
     /// plain wait behind it could not be killed, and would trip the hung task detector.
     #[inline]
-    pub(crate) fn lock(&self) -> Result<MutexGuard<'_, T>> {
-        // `Lock` is `repr(C)`, and its first field is the C lock.
-        let raw: *mut bindings::mutex = core::ptr::from_ref(&*self.0).cast_mut().cast();
+    pub(crate) fn lock(&self) -> Result<Guard<'_, T>> {
+        let raw: *mut bindings::mutex = core::ptr::from_ref(&*self.lock).cast_mut().cast();
         #[cfg(not(CONFIG_DEBUG_LOCK_ALLOC))]
-        // SAFETY: `raw` points to an initialised mutex.
+        // SAFETY: By the assertion above, `raw` points to an initialised mutex.
         let status = unsafe { bindings::mutex_lock_killable(raw) };
         #[cfg(CONFIG_DEBUG_LOCK_ALLOC)]
-        // SAFETY: `raw` points to an initialised mutex.
+        // SAFETY: By the assertion above, `raw` points to an initialised mutex.
         let status = unsafe { bindings::_mutex_lock_killable(raw, 0, core::ptr::null_mut()) };
         Error::check(status)?;
         // SAFETY: We have just taken the lock.
-        Ok(unsafe { MutexGuard::new(&self.0, ()) })
+        let held = unsafe { MutexGuard::new(&self.lock, ()) };
+        Ok(Guard {
+            value: &self.value,
+            _held: held,
+        })
+    }
+}
+
+/// # Invariants
+///
+/// `_held` holds the lock that guards `value`.
+pub(crate) struct Guard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    _held: MutexGuard<'a, ()>,
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: We hold the lock, by the type invariant.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: We hold the lock, by the type invariant, and are borrowed exclusively.
+        unsafe { &mut *self.value.get() }
     }
 }
 

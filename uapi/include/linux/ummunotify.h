@@ -3,7 +3,7 @@
  * The interface of /dev/ummunotify: register ranges of your address space, map a counter that
  * moves when one of them changes, and read which ones did. docs/abi.md has the full rules.
  *
- * Both structures are 32 bytes, in native byte order, for 32-bit and 64-bit processes alike.
+ * The structures are in native byte order, and the same for 32-bit and 64-bit processes.
  */
 #ifndef _LINUX_UMMUNOTIFY_H
 #define _LINUX_UMMUNOTIFY_H
@@ -16,8 +16,14 @@ struct ummunotify_register_ioctl {
 	__u64 start;		/* included */
 	__u64 end;		/* excluded; if equal to start, that one byte is watched */
 	__u64 user_cookie;	/* names the region; unique on this open file */
-	__u32 flags;		/* must be 0 once any feature is on */
-	__u32 reserved;		/* likewise */
+	__u32 flags;		/* UMMUNOTIFY_REGISTER_FLAG_; ignored while no feature is on */
+	__u32 reserved;		/* must be 0 once any feature is on */
+};
+
+/* The argument of UMMUNOTIFY_REPLACE_REGION. */
+struct ummunotify_replace_ioctl {
+	struct ummunotify_register_ioctl region;	/* the region to add */
+	__u64 old_cookie;				/* the one to drop first, if it exists */
 };
 
 /* What read() returns. */
@@ -36,9 +42,19 @@ struct ummunotify_event {
 #define UMMUNOTIFY_REGISTER_REGION	_IOW(UMMUNOTIFY_MAGIC, 2, struct ummunotify_register_ioctl)
 /* Takes a pointer to the cookie. */
 #define UMMUNOTIFY_UNREGISTER_REGION	_IOW(UMMUNOTIFY_MAGIC, 3, __u64)
+#define UMMUNOTIFY_REPLACE_REGION	_IOW(UMMUNOTIFY_MAGIC, 4, struct ummunotify_replace_ioctl)
 
 /* Events say why they fired, with the UNMAPPED and REPLACED flags. */
 #define UMMUNOTIFY_FEATURE_REASONS	(1 << 0)
+/* These allow the flag, or the ioctl, of the same name. */
+#define UMMUNOTIFY_FEATURE_ONE_SHOT	(1 << 1)
+#define UMMUNOTIFY_FEATURE_ORDINARY	(1 << 2)
+#define UMMUNOTIFY_FEATURE_REPLACE	(1 << 3)
+
+/* The region leaves as its event is read, and that read() does not wait. */
+#define UMMUNOTIFY_REGISTER_FLAG_ONE_SHOT	(1 << 1)
+/* Fail with ENXIO unless start is in ordinary memory. */
+#define UMMUNOTIFY_REGISTER_FLAG_ORDINARY	(1 << 2)
 
 /* Pages of a region changed. */
 #define UMMUNOTIFY_EVENT_TYPE_INVAL	0
@@ -51,5 +67,7 @@ struct ummunotify_event {
 #define UMMUNOTIFY_EVENT_FLAG_UNMAPPED	(1 << 1)
 /* Pages changed in any other way. */
 #define UMMUNOTIFY_EVENT_FLAG_REPLACED	(1 << 2)
+/* The region was one-shot, and has gone. */
+#define UMMUNOTIFY_EVENT_FLAG_ENDED	(1 << 3)
 
 #endif /* _LINUX_UMMUNOTIFY_H */

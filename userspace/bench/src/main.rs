@@ -5,6 +5,7 @@ mod coverage;
 mod module_costs;
 mod native;
 mod peers;
+mod preload_costs;
 mod workload;
 
 use std::process::ExitCode;
@@ -21,7 +22,9 @@ fn main() -> ExitCode {
             ("growth", _) => in_child(cache_costs::by_count),
             ("register", _) => in_child(module_costs::register),
             ("unmap", _) => in_child(module_costs::unmap_and_remap),
-            ("identical", _) => in_child(module_costs::identical_watches),
+            ("identical" | "holds", _) => in_child(module_costs::longest_holds),
+            ("files", _) => in_child(module_costs::many_files),
+            ("preload", _) => in_child(preload_costs::run),
             _ => return usage(),
         }
     }
@@ -34,6 +37,8 @@ fn main() -> ExitCode {
 fn usage() -> ExitCode {
     eprintln!("usage: ummunotify-bench NAME...");
     eprintln!("  on the host:  native");
-    eprintln!("  in the guest: coverage peers sizes[=DATA] growth register unmap identical");
+    eprintln!(
+        "  in the guest: coverage peers sizes[=DATA] growth register unmap holds files preload"
+    );
     ExitCode::FAILURE
 }

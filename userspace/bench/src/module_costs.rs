@@ -2,22 +2,25 @@
 
 use crate::workload::{apart, cost, table, typical};
 use std::{hint::black_box, ops::Range};
-use vm_tests::{device::*, huge_size, memory::*, page_size, system, userfault::*};
+use vm_tests::{device::*, huge_size, memory::*, page_size, process::*, system, userfault::*};
 
 /// Watches every other page of `memory`, under even cookies.
-fn watch(memory: &Mapping, count: usize) -> Dev {
-    let dev = Dev::with_reasons();
-    (0..count).for_each(|index| dev.register(memory.page(2 * index), 2 * index as u64).unwrap());
+fn watch(memory: &Mapping, count: usize, flags: u32) -> Dev {
+    let dev = Dev::with_features();
+    for page in (0..count).map(|index| 2 * index) {
+        dev.request(request(memory.page(page), page as u64, flags)).unwrap();
+    }
     dev
 }
 
 pub fn register() {
     let null = typical(1000, || _ = black_box(nix::unistd::getppid()));
-    let title = format!("REGISTER and UNREGISTER (null system calls, of {null:.0} instructions)");
-    table(&title, &["regions", "in turn", "64 of one, then 64 of the other"]);
+    let title =
+        format!("Add a region and drop one (instructions; a null system call is {null:.0})");
+    table(&title, &["regions", "in turn", "in one call", "64 of one, then 64 of the other"]);
     for count in [10, 100_000, 1_000_000] {
         let memory = Mapping::reserve(2 * count * page_size(), huge_size());
-        let (dev, mut rng) = (watch(&memory, count), fastrand::Rng::with_seed(1));
+        let (dev, mut rng) = (watch(&memory, count, 0), fastrand::Rng::with_seed(1));
         // Both the addresses and the cookies fall among the others, at random.
         let pages: Vec<usize> = (0..64).map(|_| 2 * rng.usize(..count) + 1).collect();
         let in_turn = typical(4, || {
@@ -27,12 +30,21 @@ pub fn register() {
                     .unwrap();
             }
         });
+        let mut old = u64::MAX;
+        let in_one_call = typical(4, || {
+            for &page in &pages {
+                dev.replace(old, request(memory.page(page), page as u64, 0)).unwrap();
+                old = page as u64;
+            }
+        });
+        dev.unregister(old).unwrap();
         let cookies = || (0..).map(|step| step * 2 * count.div_ceil(64) as u64 + 1).zip(&pages);
         let batched = typical(4, || {
             cookies().for_each(|(cookie, &page)| dev.register(memory.page(page), cookie).unwrap());
             cookies().for_each(|(cookie, _)| dev.unregister(cookie).unwrap());
         });
-        println!("| {count} | {:.1} | {:.1} |", in_turn / 64.0 / null, batched / 64.0 / null);
+        let costs = [in_turn, in_one_call, batched].map(|cost| format!("{:.0}", cost / 64.0));
+        println!("| {count} | {} |", costs.join(" | "));
     }
 }
 
@@ -68,7 +80,9 @@ pub fn unmap_and_remap() {
     let mut rng = fastrand::Rng::with_seed(1);
     let watched: &[usize] = &[(); 32].map(|()| 2 * rng.usize(..REGIONS));
     let unwatched: &[usize] = &Vec::from_iter(watched.iter().map(|page| page + 1));
-    let ours = |memory: &Mapping| watch(memory, REGIONS);
+    let ours = |memory: &Mapping| watch(memory, REGIONS, 0);
+    let one_shots =
+        |memory: &Mapping| (watch(memory, REGIONS, REGISTER_FLAG_ONE_SHOT), memory.start);
     let elsewhere = |_: &Mapping| {
         let other = Mapping::reserve(2 * REGIONS * page_size(), huge_size());
         (ours(&other), other)
@@ -76,6 +90,11 @@ pub fn unmap_and_remap() {
     let read = |dev: &Dev, _| {
         let mut events = [Event::default(); 2];
         assert_eq!(dev.read_at(events.as_mut_ptr().addr(), 64), Ok(64));
+    };
+    let renew = |(dev, start): &(Dev, usize), page: Range<usize>| {
+        read(dev, page.clone());
+        let cookie = ((page.start - start) / page_size()) as u64;
+        dev.request(request(page, cookie, REGISTER_FLAG_ONE_SHOT)).unwrap();
     };
     // An unmap waits for the reader, and ends the watch, which must then be made again.
     let userfault = |memory: &Mapping| {
@@ -87,47 +106,81 @@ pub fn unmap_and_remap() {
         faults
     };
     let floor = churn(unwatched, |_| (), |(), _| ());
-    table("Unmap, map and touch a page, among 100,000 regions", &["page", "instructions", "ratio"]);
+    table(
+        "Unmap, map and touch a page, among 100,000 regions",
+        &["page", "instructions", "added", "ratio"],
+    );
     for (name, cost) in [
         ("no device", floor),
         ("unwatched, outside all regions", churn(unwatched, elsewhere, |_, _| ())),
         ("unwatched, between two regions", churn(unwatched, ours, |_, _| ())),
         ("watched, event left pending", churn(watched, ours, |_, _| ())),
-        ("watched, event read each time", churn(watched, ours, read)),
+        ("watched, event read, region kept", churn(watched, ours, read)),
+        ("watched, event read, and watched anew", churn(watched, one_shots, renew)),
         (
-            "userfaultfd with a reader thread",
+            "userfaultfd with a reader thread, and watched anew",
             churn(watched, userfault, |faults, page| faults.watch_for_unmap(page).unwrap()),
         ),
     ] {
-        println!("| {name} | {cost:.0} | {:.3}× |", cost / floor);
+        println!("| {name} | {cost:.0} | {:.0} | {:.3}× |", cost - floor, cost / floor);
     }
 }
 
-/// Each figure is a whole system call, and so bounds the spinlock's hold within it.
-pub fn identical_watches() {
-    system::provide_swap();
-    let columns = ["hit since the last read", "no watch", "1,000,000 identical watches"];
-    table("One shared file page under many watches (instructions)", &columns);
-    let [without, with] = [0, 1_000_000].map(|count| {
-        let (memory, dev) = (Mapping::new(Kind::Memfd, page_size()), Dev::open());
-        (0..count).for_each(|cookie| dev.register(memory.range(), cookie).unwrap());
-        let reclaim = || {
-            store(memory.start, 1);
-            let cost = cost(1, || advise(memory.range(), libc::MADV_PAGEOUT).unwrap());
-            assert_eq!(frame(memory.start), None, "reclaim took the page");
-            cost
-        };
-        let unmap = || cost(1, || replace(memory.range()));
-        [reclaim(), reclaim(), reclaim(), unmap(), unmap()]
-    });
-    let names = [
-        "first reclaim",
-        "second reclaim",
-        "any later reclaim",
-        "first unmap after those",
-        "any later unmap",
+/// What one invalidation costs the task that makes it. Each figure is a whole system call less the
+/// same with no region, and so bounds the spinlock's hold within it.
+pub fn longest_holds() {
+    const COUNT: usize = 2_000_000;
+    let columns = ["2,000,000 regions", "first discard", "second", "then an unmap", "whole drain"];
+    table("The worst invalidations (instructions added)", &columns);
+    let memory = Mapping::reserve(2 * COUNT * page_size(), huge_size());
+    let (all, middle) = (memory.range(), memory.page(COUNT));
+    let measure = |range: &Range<usize>| {
+        replace(range.clone());
+        let discard = || cost(1, || discard(range.clone()));
+        [discard(), discard(), cost(1, || replace(range.clone()))]
+    };
+    let floors = [&all, &middle].map(|range| (measure(range), measure(range)).1);
+    // Every 1,900th region reaches the middle, so that each one found takes a descent of its own.
+    let scattered = |n: usize| {
+        memory.page(n).start..if n % 1900 == 0 { middle.end } else { memory.page(n).end }
+    };
+    type Shape<'a> = &'a dyn Fn(usize) -> Range<usize>;
+    let shapes: [(&str, usize, Shape<'_>); 4] = [
+        ("distinct, all hit", 0, &|n| memory.page(2 * n)),
+        ("identical", 1, &|_| middle.clone()),
+        ("nested", 1, &|n| memory.span(n..2 * COUNT - n)),
+        ("1,053 hit, scattered among the rest", 1, &scattered),
     ];
-    for ((name, without), with) in names.into_iter().zip(without).zip(with) {
-        println!("| {name} | {without:.0} | {with:.0} |");
+    for (name, target, shape) in shapes {
+        let costs = apart(|| {
+            let dev = Dev::open();
+            // It must not pay for the child's first touch of our code.
+            measure([&all, &middle][target]);
+            (0..COUNT).for_each(|n| dev.register(shape(n), n as u64).unwrap());
+            let range = [&all, &middle][target];
+            let discard = || cost(1, || discard(range.clone()));
+            let costs = [discard(), discard(), cost(1, || replace(range.clone()))];
+            let [first, second, unmap] = [0, 1, 2].map(|at| costs[at] - floors[target][at]);
+            [first, second, unmap, cost(1, || while dev.read(256).is_ok() {})]
+        });
+        println!("| {name} | {} |", costs.map(|cost| format!("{cost:.0}")).join(" | "));
+    }
+}
+
+/// How long a process takes to die with as many subscribed files as it may have.
+pub fn many_files() {
+    table("Killing a process (instructions)", &["files, each with a region", "until it is reaped"]);
+    for count in [0, Dev::open().info("max-files")] {
+        let ready = Mapping::new(Kind::Memfd, page_size());
+        let child = fork(|| {
+            system::allow_descriptors(2 * count + 64);
+            let files = Vec::from_iter((0..count).map(|_| Dev::open()));
+            files.iter().for_each(|dev| dev.register(ready.range(), 0).unwrap());
+            store(ready.start, 1);
+            nix::unistd::pause();
+        });
+        vm_tests::eventually("the files are open", || load(ready.start) == 1);
+        let mut child = Some(child);
+        println!("| {count} | {:.0} |", cost(1, || child.take().map_or((), Child::kill)));
     }
 }

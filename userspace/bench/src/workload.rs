@@ -12,9 +12,11 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// Address space only, for a backend that does nothing.
+    /// Memory that is never touched, for a backend that does nothing.
     pub fn imaginary(count: usize, size: usize) -> Self {
-        Self { memory: Mapping::reserve(count * (size + page_size()), huge_size()), count, size }
+        let memory = Mapping::reserve(count * (size + page_size()), huge_size());
+        protect(memory.range(), libc::PROT_READ).unwrap();
+        Self { memory, count, size }
     }
 
     pub fn real(count: usize, size: usize) -> Self {

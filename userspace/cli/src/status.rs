@@ -1,7 +1,7 @@
 //! `ummunotify status`
 
 use serde::Serialize;
-use std::{fmt, fs, io, io::Write, path::Path};
+use std::{collections::BTreeMap, fmt, fs, io, io::Write, path::Path};
 use tabwriter::TabWriter;
 
 /// The sums over one process's open files.
@@ -14,6 +14,8 @@ struct Process {
     pending: u64,
     hits: Hits,
     refused: u64,
+    /// What its user holds of `max_user_regions`, in all processes.
+    user_regions: u64,
 }
 
 #[derive(Default, Serialize)]
@@ -26,8 +28,7 @@ struct Hits {
 impl Process {
     /// Adds a descriptor's fdinfo, if it is the module's. Keys that a newer module adds are skipped.
     fn add(&mut self, fdinfo: &str) {
-        for line in fdinfo.lines().filter_map(|line| line.strip_prefix("ummunotify-")) {
-            let Some((key, value)) = line.split_once(":\t") else { continue };
+        for (key, value) in entries(fdinfo) {
             let sum = match key {
                 "regions" => {
                     self.files += 1;
@@ -38,16 +39,40 @@ impl Process {
                 "hits-replaced" => &mut self.hits.replaced,
                 "hits-filtered" => &mut self.hits.filtered,
                 "refused" => &mut self.refused,
+                "user-regions" => {
+                    self.user_regions = 0;
+                    &mut self.user_regions
+                }
                 _ => continue,
             };
-            *sum = sum.saturating_add(value.parse().unwrap_or(0));
+            *sum = sum.saturating_add(value);
         }
     }
+}
+
+/// The module's limits, as fdinfo shows them. One that the module lacks is left out.
+#[derive(Default, Serialize)]
+struct Limits(BTreeMap<String, u64>);
+
+impl Limits {
+    fn add(&mut self, fdinfo: &str) {
+        let limits = entries(fdinfo).filter(|(key, _)| key.starts_with("max-"));
+        self.0.extend(limits.map(|(key, value)| (key.replace('-', "_"), value)));
+    }
+}
+
+/// The module's keys and values in a descriptor's fdinfo.
+fn entries(fdinfo: &str) -> impl Iterator<Item = (&str, u64)> {
+    fdinfo.lines().filter_map(|line| {
+        let (key, value) = line.strip_prefix("ummunotify-")?.split_once(":\t")?;
+        Some((key, value.parse().ok()?))
+    })
 }
 
 #[derive(Serialize)]
 pub struct Report {
     module_loaded: bool,
+    limits: Limits,
     processes: Vec<Process>,
     /// How many processes this user may not look into.
     unreadable: usize,
@@ -80,7 +105,7 @@ fn plain_text(name: &[u8]) -> String {
 }
 
 /// Nothing here waits for the process: that is why it reads `comm`, and not `cmdline`.
-fn inspect(pid: i32) -> io::Result<Process> {
+fn inspect(pid: i32, limits: &mut Limits) -> io::Result<Process> {
     let (mut process, mut seen) = (Process { pid, ..Process::default() }, Vec::new());
     for fd in numbers(format!("/proc/{pid}/fd"))? {
         let target = match fs::read_link(format!("/proc/{pid}/fd/{fd}")) {
@@ -90,8 +115,9 @@ fn inspect(pid: i32) -> io::Result<Process> {
         let is_ours = target.to_string_lossy().contains("/dev/ummunotify");
         if is_ours && !seen.iter().any(|&other| is_same_file(pid, fd, other)) {
             seen.push(fd);
-            process
-                .add(&fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).unwrap_or_default());
+            let fdinfo = fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).unwrap_or_default();
+            process.add(&fdinfo);
+            limits.add(&fdinfo);
         }
     }
     if process.files > 0 {
@@ -104,9 +130,9 @@ fn inspect(pid: i32) -> io::Result<Process> {
 pub fn survey() -> io::Result<Report> {
     let pids = numbers("/proc/self/..")
         .map_err(|error| io::Error::new(error.kind(), format!("cannot read /proc: {error}")))?;
-    let (mut processes, mut unreadable) = (Vec::new(), 0);
+    let (mut processes, mut limits, mut unreadable) = (Vec::new(), Limits::default(), 0);
     for pid in pids {
-        match inspect(pid) {
+        match inspect(pid, &mut limits) {
             Ok(process) if process.files > 0 => processes.push(process),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => unreadable += 1,
             // It does not use the device, or it has gone.
@@ -114,7 +140,7 @@ pub fn survey() -> io::Result<Report> {
         }
     }
     let module_loaded = !processes.is_empty() || crate::kernel::module_is_loaded();
-    Ok(Report { module_loaded, processes, unreadable })
+    Ok(Report { module_loaded, limits, processes, unreadable })
 }
 
 impl Report {
@@ -123,11 +149,14 @@ impl Report {
         let mut table = TabWriter::new(&mut text);
         writeln!(
             table,
-            "PID\tCOMMAND\tFILES\tREGIONS\tPENDING\tUNMAPPED\tREPLACED\tFILTERED\tREFUSED"
+            "PID\tCOMMAND\tFILES\tREGIONS\tPENDING\tUNMAPPED\tREPLACED\tFILTERED\tREFUSED\tUSER-REGIONS"
         )?;
-        for Process { pid, command, files, regions, pending, hits, refused } in &self.processes {
+        for process in &self.processes {
+            let Process { pid, command, files, regions, pending, hits, refused, user_regions } =
+                process;
             let Hits { unmapped, replaced, filtered } = hits;
-            let counts = [files, regions, pending, unmapped, replaced, filtered, refused];
+            let counts =
+                [files, regions, pending, unmapped, replaced, filtered, refused, user_regions];
             writeln!(table, "{pid}\t{command}\t{}", counts.map(u64::to_string).join("\t"))?;
         }
         table.flush()?;
@@ -143,6 +172,8 @@ impl fmt::Display for Report {
             writeln!(f, "No process that this user can read has the device open.")?;
         } else {
             f.write_str(&self.table().map_err(|_| fmt::Error)?)?;
+            let limits = self.limits.0.iter().map(|(name, value)| format!("{name}={value}"));
+            writeln!(f, "Limits: {}", Vec::from_iter(limits).join(" "))?;
         }
         match self.unreadable {
             0 => Ok(()),

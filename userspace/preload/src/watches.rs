@@ -19,7 +19,7 @@ use std::{
         Mutex, MutexGuard,
     },
 };
-use ummunotify::{Event, Monitor, Result};
+use ummunotify::{Event, Monitor, Result, WatchOptions};
 
 /// Names a registration, such as by the address of the transport's own record of it.
 pub(crate) type Id = u64;
@@ -79,7 +79,8 @@ impl Watches {
     pub(crate) fn add(&self, id: Id, range: Range<usize>, owner: Owner) {
         let Ok(table) = &mut self.table() else { return };
         self.remove_from(table, id);
-        let is_watched = self.monitor.register(range.clone(), id).is_ok();
+        let is_watched =
+            self.monitor.register_with(range.clone(), id, WatchOptions::new().once()).is_ok();
         owner.counts.note_watch(is_watched);
         table.serial += 1;
         let (serial, began) = (table.serial, self.hooks.now());
@@ -107,7 +108,8 @@ impl Watches {
 
     fn remove_from(&self, table: &mut Table, id: Id) {
         if table.all.remove(&id).is_some() {
-            // It fails only if the device refused the watch.
+            // It fails if the watch was refused, or has ended. Ids are reused, so an event that
+            // says it has ended may be an earlier watch's.
             let _ = self.monitor.deregister(id);
             table.stale.remove(&id);
             self.any_stale.store(!table.stale.is_empty(), Ordering::Release);

@@ -23,8 +23,13 @@ pub enum Error {
     BadRange(Range<usize>),
     /// Part of the range is not mapped.
     Unmapped(Range<usize>),
-    /// The monitor holds as many ranges as the module's `max_regions` allows.
+    /// The range starts in a reservation, a device's memory or a hole, where the kernel sees no
+    /// change of pages.
+    NotOrdinary(Range<usize>),
+    /// The module's `max_regions` or `max_user_regions` allows no more ranges.
     LimitReached,
+    /// The module's `max_files` or `max_user_regions` allows no more monitors.
+    TooManyMonitors,
     /// The object belongs to the parent of this forked process.
     Forked,
     /// A callback tried to start a drain inside the drain that called it.
@@ -70,7 +75,9 @@ impl Error {
             Self::UnknownCookie(cookie) => Self::UnknownCookie(*cookie),
             Self::BadRange(range) => Self::BadRange(range.clone()),
             Self::Unmapped(range) => Self::Unmapped(range.clone()),
+            Self::NotOrdinary(range) => Self::NotOrdinary(range.clone()),
             Self::LimitReached => Self::LimitReached,
+            Self::TooManyMonitors => Self::TooManyMonitors,
             Self::Forked => Self::Forked,
             Self::Reentered => Self::Reentered,
             Self::Disabled(setting) => Self::Disabled(setting),
@@ -92,7 +99,8 @@ impl Error {
             Self::UnknownCookie(_) => libc::ENOENT,
             Self::BadRange(_) | Self::BadSetting { .. } => libc::EINVAL,
             Self::Unmapped(_) => libc::EFAULT,
-            Self::LimitReached => libc::ENOSPC,
+            Self::NotOrdinary(_) => libc::ENXIO,
+            Self::LimitReached | Self::TooManyMonitors => libc::ENOSPC,
             Self::Forked => libc::EBADF,
             Self::Reentered => libc::EDEADLK,
             Self::Backend(source) | Self::Os { source, .. } => {
@@ -136,7 +144,16 @@ impl fmt::Display for Error {
             }
             Self::LimitReached => f.write_str(
                 "the limit on watched ranges is reached: watch fewer, \
-                 or raise the module's max_regions parameter",
+                 or raise the module's max_regions or max_user_regions parameter",
+            ),
+            Self::TooManyMonitors => f.write_str(
+                "the limit on open files of /dev/ummunotify is reached: share a monitor or a \
+                 cache, or raise the module's max_files or max_user_regions parameter",
+            ),
+            Self::NotOrdinary(range) => write!(
+                f,
+                "the range {:#x}..{:#x} is not ordinary memory, so its changes cannot be seen",
+                range.start, range.end
             ),
             Self::Forked => f.write_str("used after fork: the child must open one of its own"),
             Self::Reentered => f.write_str("a callback cannot drain events inside its own drain"),

@@ -69,7 +69,7 @@ pub use cache::{
 };
 pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
-pub use monitor::{device::DEVICE_PATH, Event, Monitor};
+pub use monitor::{device::DEVICE_PATH, Event, Monitor, WatchOptions};
 pub use reaper::Reaper;
 #[cfg(feature = "simulator")]
 pub use simulator::Simulator;

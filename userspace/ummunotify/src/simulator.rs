@@ -1,10 +1,10 @@
 //! An in-memory stand-in for the device.
 
 use crate::{
-    monitor::device::Device,
+    monitor::device::{Device, FEATURES},
     sync::{
         atomic::{AtomicU64, Ordering},
-        lock, Mutex,
+        lock, Mutex, MutexGuard,
     },
     Error, Monitor, Result,
 };
@@ -39,6 +39,7 @@ struct Simulated {
     counter: Page,
     /// Readable whenever a LAST is owed.
     bell: EventFd,
+    features: u32,
     state: Mutex<State>,
 }
 
@@ -48,34 +49,47 @@ struct Page(AtomicU64);
 
 #[derive(Default)]
 struct State {
-    regions: BTreeMap<u64, Range<usize>>,
+    /// Each with its `REGISTER_FLAG_` bits.
+    regions: BTreeMap<u64, (Range<usize>, u32)>,
     queue: VecDeque<uapi::Event>,
     counter: u64,
     delivered: u64,
     limit: Option<usize>,
+    calls: u64,
 }
 
 impl Simulator {
     /// Returns a simulator, and the monitor that it feeds.
     pub fn new() -> Result<(Self, Monitor)> {
+        Self::granting(FEATURES)
+    }
+
+    /// The same for module 0.1.0, which lacks what [`WatchOptions`](crate::WatchOptions) asks for.
+    pub fn of_first_release() -> Result<(Self, Monitor)> {
+        Self::granting(uapi::FEATURE_REASONS)
+    }
+
+    fn granting(features: u32) -> Result<(Self, Monitor)> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(|errno| Error::os("create an eventfd", errno))?;
         let (counter, state) = (Page(AtomicU64::new(0)), Mutex::new(State::default()));
-        let device = Arc::new(Simulated { counter, bell, state });
+        let device = Arc::new(Simulated { counter, bell, features, state });
         Ok((Self(device.clone()), Monitor::over(device)?))
     }
 
     /// Reports that `range` was unmapped. It scans every watch.
     pub fn unmap(&self, range: Range<usize>) {
         let state = &mut *lock(&self.0.state);
-        for (&cookie, region) in &state.regions {
+        for (&cookie, (region, flags)) in &state.regions {
             let hit = region.start.max(range.start)..region.end.min(range.end);
             if hit.is_empty() {
                 continue;
             }
+            let is_one_shot = flags & uapi::REGISTER_FLAG_ONE_SHOT != 0;
+            let ended = if is_one_shot { uapi::EVENT_FLAG_ENDED } else { 0 };
             let event = |range: &Range<usize>, hint: u32| uapi::Event {
                 kind: uapi::EVENT_TYPE_INVAL,
-                flags: uapi::EVENT_FLAG_UNMAPPED | hint,
+                flags: uapi::EVENT_FLAG_UNMAPPED | ended | hint,
                 hint_start: range.start as u64,
                 hint_end: range.end as u64,
                 user_cookie_counter: cookie,
@@ -97,9 +111,42 @@ impl Simulator {
         lock(&self.0.state).regions.len()
     }
 
+    /// How many system calls would have been made to add and drop watches.
+    pub fn calls(&self) -> u64 {
+        lock(&self.0.state).calls
+    }
+
     /// Refuses watches beyond `limit`, as the module's `max_regions` does.
     pub fn set_limit(&self, limit: usize) {
         lock(&self.0.state).limit = Some(limit);
+    }
+}
+
+impl State {
+    fn add(&mut self, region: uapi::RegisterIoctl) -> nix::Result<()> {
+        if self.regions.contains_key(&region.user_cookie) || region.start > isize::MAX as u64 {
+            return Err(Errno::EINVAL);
+        }
+        if self.limit.is_some_and(|limit| self.regions.len() >= limit) {
+            return Err(Errno::ENOSPC);
+        }
+        let range = region.start as usize..region.end as usize;
+        self.regions.insert(region.user_cookie, (range, region.flags));
+        Ok(())
+    }
+
+    fn remove(&mut self, cookie: u64) -> nix::Result<()> {
+        self.queue.retain(|event| event.user_cookie_counter != cookie);
+        self.regions.remove(&cookie).map(drop).ok_or(Errno::EINVAL)
+    }
+}
+
+impl Simulated {
+    /// Counts a call that needs these features.
+    fn call(&self, needs: u32) -> nix::Result<MutexGuard<'_, State>> {
+        let mut state = lock(&self.state);
+        state.calls += 1;
+        (needs & !self.features == 0).then_some(state).ok_or(Errno::EINVAL)
     }
 }
 
@@ -115,22 +162,22 @@ unsafe impl Device for Simulated {
         &self.counter.0
     }
 
-    fn register(&self, range: Range<usize>, cookie: u64) -> nix::Result<()> {
-        let mut state = lock(&self.state);
-        if state.regions.contains_key(&cookie) || range.start > isize::MAX as usize {
-            return Err(Errno::EINVAL);
-        }
-        if state.limit.is_some_and(|limit| state.regions.len() >= limit) {
-            return Err(Errno::ENOSPC);
-        }
-        state.regions.insert(cookie, range);
-        Ok(())
+    fn features(&self) -> u32 {
+        self.features
+    }
+
+    fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {
+        self.call(region.flags)?.add(region)
+    }
+
+    fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()> {
+        let mut state = self.call(both.region.flags | uapi::FEATURE_REPLACE)?;
+        let _ = state.remove(both.old_cookie);
+        state.add(both.region)
     }
 
     fn unregister(&self, cookie: u64) -> nix::Result<()> {
-        let mut state = lock(&self.state);
-        state.queue.retain(|event| event.user_cookie_counter != cookie);
-        state.regions.remove(&cookie).map(drop).ok_or(Errno::EINVAL)
+        self.call(0)?.remove(cookie)
     }
 
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize> {
@@ -140,6 +187,9 @@ unsafe impl Device for Simulated {
         }
         for (index, slot) in events.iter_mut().enumerate() {
             *slot = state.queue.pop_front().unwrap_or(uapi::Event::last(state.counter));
+            if slot.flags & uapi::EVENT_FLAG_ENDED != 0 {
+                state.regions.remove(&slot.user_cookie_counter);
+            }
             if slot.kind == uapi::EVENT_TYPE_LAST {
                 state.delivered = state.counter;
                 let _ = self.bell.read();

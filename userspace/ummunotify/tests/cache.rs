@@ -235,3 +235,25 @@ fn many_entries_stay_findable_through_growth_and_removal() {
     }
     assert!(gone.iter().all(|(_, range)| get(&cache, (*range).clone()).serial >= ranges.len()));
 }
+
+#[test]
+fn an_eviction_and_an_event_take_no_call_of_their_own_where_the_module_allows() {
+    use ummunotify::{Cache, Simulator};
+    for (made, calls) in [(Simulator::new(), 4), (Simulator::of_first_release(), 7)] {
+        let (simulator, monitor) = made.unwrap();
+        let cache = Cache::builder(Mock::new()).monitor(monitor).max_entries(1).build().unwrap();
+        (0..3).for_each(|page| drop(get(&cache, pages(2 * page..2 * page + 1))));
+        simulator.unmap(pages(4..5));
+        assert_eq!(get(&cache, pages(4..5)).serial, 3);
+        assert_eq!((simulator.calls(), simulator.watches()), (calls, 1));
+    }
+}
+
+#[test]
+fn a_tagged_pointer_hits() {
+    let (_simulator, cache) = cache(Mock::new(), |builder| builder);
+    let tagged =
+        |range: std::ops::Range<usize>| range.start | (0x6b << 56)..range.end | (0x6b << 56);
+    let serials = [0..2, 1..2, 1..3, 0..3].map(|span| get(&cache, tagged(pages(span))).serial);
+    assert_eq!((serials, cache.stats().entries), ([0, 0, 1, 1], 1));
+}

@@ -98,3 +98,22 @@ fn a_drain_ends_while_the_queue_stays_full() {
     assert_eq!(seen.len(), 200);
     assert!(monitor.changed());
 }
+
+#[test]
+fn a_watch_can_be_dropped_while_the_event_that_ends_it_waits() {
+    use ummunotify::WatchOptions;
+    let (simulator, monitor) = Simulator::new().unwrap();
+    for cookie in 0..3 {
+        monitor.register_with(0..9, cookie, WatchOptions::new().once()).unwrap();
+    }
+    simulator.unmap(0..1);
+    let mut seen = Vec::new();
+    let callback = |event: ummunotify::Event| {
+        seen.push((event.cookie, event.ended));
+        monitor.deregister(1).unwrap();
+        monitor.register_with(20..30, 7, WatchOptions::new().replacing(2)).unwrap();
+    };
+    monitor.process(callback).unwrap();
+    assert_eq!((seen, simulator.watches()), (vec![(0, true)], 1));
+    assert!(matches!(monitor.deregister(0), Err(Error::UnknownCookie(0))));
+}

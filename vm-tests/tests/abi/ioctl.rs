@@ -5,9 +5,9 @@ use vm_tests::{device::*, memory::*, page_size, system};
 #[test]
 fn features_are_exchanged_once_and_first() {
     let dev = Dev::open();
-    assert_eq!(dev.exchange(u32::MAX), Ok(FEATURE_REASONS));
+    assert_eq!(dev.exchange(u32::MAX), Ok(ALL_FEATURES));
     assert_eq!(dev.exchange(0), Err(EINVAL));
-    assert_eq!(Dev::open().exchange(!FEATURE_REASONS), Ok(0));
+    assert_eq!(Dev::open().exchange(!ALL_FEATURES), Ok(0));
 
     let dev = Dev::open();
     dev.register(0..1, 1).unwrap();
@@ -91,10 +91,13 @@ fn each_bad_request_has_its_errno() {
     assert_eq!(dev.register(page_size()..2 * page_size(), 1), Err(EINVAL));
     assert_eq!(dev.unregister(2), Err(EINVAL));
     assert_eq!(dev.request(RegisterIoctl { start: 2, end: 1, ..Default::default() }), Err(EINVAL));
-    for start in [1 << 56, 1 << 63, usize::MAX] {
+    // On arm64 the top byte is a tag, and bit 55 marks the kernel's addresses.
+    let beyond =
+        if cfg!(target_arch = "aarch64") { [1 << 53, 1 << 55] } else { [1 << 56, 1 << 63] };
+    for start in [beyond[0], beyond[1], usize::MAX] {
         assert_eq!(dev.register(start..usize::MAX, 2), Err(EINVAL));
     }
-    for command in [EXCHANGE_FEATURES, REGISTER_REGION, UNREGISTER_REGION] {
+    for command in [EXCHANGE_FEATURES, REGISTER_REGION, UNREGISTER_REGION, REPLACE_REGION] {
         assert_eq!(Dev::open().ioctl(command, BAD_POINTER), Err(EFAULT));
     }
     for command in [0, REGISTER_REGION + 2, REGISTER_REGION + (1 << 16)] {

@@ -60,3 +60,29 @@ fn c11_full() {
     let _module = system::Module::with("max_regions=0");
     works_uncached(|rig| rig.cache.last_refusal().unwrap().to_string(), "max_regions");
 }
+
+/// Like verbs with a GPU's memory, it accepts a range that has no pages.
+struct AcceptsAnything;
+
+impl ummunotify::Backend for AcceptsAnything {
+    type Region = ();
+
+    unsafe fn register(&self, _: std::ops::Range<usize>, _: Access) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_reservation_is_served_uncached_and_counted() {
+    let (memory, cache) = (Mapping::pages(2), ummunotify::Cache::builder(AcceptsAnything));
+    let cache = cache.policy(Policy::Required).build().unwrap();
+    protect(memory.page(1), libc::PROT_NONE).unwrap();
+    // SAFETY: No device ever touches the memory.
+    let is_cached =
+        |page| unsafe { cache.get(memory.page(page), Access::READ) }.unwrap().is_cached();
+    assert_eq!(
+        ([0, 1, 1].map(is_cached), cache.stats().refused_watches),
+        ([true, false, false], 2)
+    );
+    assert!(matches!(cache.last_refusal(), Some(Error::NotOrdinary(_))));
+}

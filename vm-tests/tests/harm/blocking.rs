@@ -1,7 +1,10 @@
 //! Watching never blocks the watched, and never piles up work.
 
 use serial_test::serial;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::{
+    os::fd::AsFd,
+    sync::atomic::{AtomicU64, Ordering},
+};
 use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
 #[test]
@@ -72,23 +75,48 @@ fn a_signal_storm_never_fails_register() {
     });
 }
 
-/// Stops cannot be blocked, so these reach the restart.
+/// Stops cannot be blocked, and undoing a mask must not lose the restart that they cause.
 #[test]
 fn a_storm_of_stops_never_fails_register() {
     use nix::sys::signal::{kill, Signal};
     let done = Mapping::new(Kind::Memfd, page_size());
     let child = fork(|| {
-        let memory = Mapping::pages(400);
-        (0..400).step_by(2).for_each(|page| protect(memory.page(page), libc::PROT_READ).unwrap());
+        nix::sys::signal::SigSet::all().thread_block().unwrap();
+        let memory = Mapping::pages(5000);
+        (0..5000).step_by(2).for_each(|page| protect(memory.page(page), libc::PROT_READ).unwrap());
         let results: Vec<_> = (0..40).map(|_| Dev::open().register(0..1, 1)).collect();
         store(done.start, 1);
         assert_eq!(results, [Ok(()); 40]);
     });
-    for _ in (0..1000).take_while(|_| load(done.start) == 0) {
+    for _ in (0..3000).take_while(|_| load(done.start) == 0) {
         kill(child.0, Signal::SIGSTOP).and(kill(child.0, Signal::SIGCONT)).unwrap();
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
     child.succeeds();
+}
+
+/// The unmap cannot end while we watch, since its thread has the lower priority on our CPU.
+#[test]
+fn reading_a_one_shot_event_does_not_wait_for_the_unmap() {
+    in_child(|| {
+        let (memory, dev) = (Mapping::pages(8192), Dev::with_features());
+        dev.request(request(memory.page(0), 1, REGISTER_FLAG_ONE_SHOT)).unwrap();
+        let mut events = [Event::default(); 2];
+        let buffer = events.as_mut_ptr().addr();
+        let read = || assert_eq!(dev.read_at(buffer, 64), Ok(64));
+        sleeps(|| _ = dev.read_at(buffer, 64));
+        run_on(0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(200));
+                discard(memory.range());
+            });
+            become_real_time();
+            wait_until_readable(dev.file.as_fd());
+            assert!(!sleeps(read));
+            assert!(sleeps(|| dev.register(memory.page(0), 1).unwrap()), "the unmap had ended");
+        });
+    });
 }
 
 #[test]

@@ -153,7 +153,8 @@ fn a_program_that_takes_no_preload_is_not_protected() {
 fn a_program_that_pins_by_itself_is_not_protected() {
     prints("ummunotify run pinner", &["pinned", "NOT protected", "pins memory through libibverbs"]);
     prints("pinner install", &["linked statically"]);
-    assert!(!sh("ummunotify run transport").contains("NOT protected"));
+    let with_our_cache = "ummunotify run vm-tests cache::verbs::";
+    assert!(!sh(with_our_cache).contains("NOT protected"));
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub(super) fn caching(providers: &str) -> Caching {
     };
     let reason = match core.as_str() {
         "tcp" | "net" | "udp" | "sockets" | "shm" | "sm2" | "ucx" | "mlx" => return Caching::None,
+        // Helpers, which work through another provider's fabric.
+        helper if helper.starts_with("off_") || helper.starts_with("ofi_") => return Caching::None,
         "opx" => OPX.into(),
         "psm" | "psm2" | "psm3" | "gni" => format!("the {core} provider has a cache of its own"),
         _ if Object::all().iter().any(is_its_library) => {

@@ -16,7 +16,7 @@ use std::{
         Mutex, MutexGuard,
     },
 };
-use ummunotify::{Monitor, Result};
+use ummunotify::{Monitor, Result, WatchOptions};
 
 /// An address and a length.
 pub(super) type Key = (usize, usize);
@@ -83,7 +83,8 @@ impl Subscriptions {
         let table = &mut *self.table().ok()?;
         table.last_cookie += 1;
         let cookie = table.last_cookie;
-        let has_fired = self.monitor.register(key.0..key.0.wrapping_add(key.1), cookie).is_err();
+        let (range, once) = (key.0..key.0.wrapping_add(key.1), WatchOptions::new().once());
+        let has_fired = self.monitor.register_with(range, cookie, once).is_err();
         if has_fired {
             self.counts.note_watch(false);
         }
@@ -99,7 +100,7 @@ impl Subscriptions {
 
     fn remove(&self, table: &mut Table, cookie: Cookie) {
         let Some(watch) = table.watches.remove(&cookie) else { return };
-        // It fails only if the device refused the watch.
+        // It fails only if the watch was refused, or has ended.
         let _ = self.monitor.deregister(cookie);
         if table.subscribed.get(&watch.key) == Some(&cookie) {
             table.subscribed.remove(&watch.key);

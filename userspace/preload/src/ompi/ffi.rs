@@ -48,6 +48,6 @@ pub(super) struct Methods {
 pub(super) struct Component {
     versions: [u8; 84],
     pub(super) name: [u8; 64],
-    rest: [u8; 108],
-    pub(super) init: Init,
+    rest: [u8; 116],
+    pub(super) init: Option<Init>,
 }

@@ -101,8 +101,11 @@ impl Opal {
         }
         // SAFETY: That is its layout in this release, and nothing else uses it before `opal_init`.
         let component = unsafe { &mut *component.cast::<*mut Component>() };
-        if component.name.starts_with(b"grdma\0") && REAL_INIT.set(component.init).is_ok() {
-            component.init = init;
+        let Some(real) = component.init.filter(|_| component.name.starts_with(b"grdma\0")) else {
+            return verdict::unprotected(&self.name(), "its grdma component has an unknown layout");
+        };
+        if REAL_INIT.set(real).is_ok() {
+            component.init = Some(init);
         }
     }
 }

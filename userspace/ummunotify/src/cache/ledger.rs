@@ -14,8 +14,14 @@ use super::{
 use crate::{Access, Backend};
 use std::ops::Range;
 
-/// The cookie of each entry that has left the index, with the index's reference to it.
-pub(super) type Retired<B> = smallvec::SmallVec<[(u64, Handle<B>); 2]>;
+/// Each entry that has left the index: its cookie, while its watch is still to be removed, and the
+/// index's reference to it.
+pub(super) type Retired<B> = smallvec::SmallVec<[(Option<u64>, Handle<B>); 2]>;
+
+/// Takes over the duty to remove the watch of the entry that was retired last.
+pub(super) fn take_last_watch<B: Backend>(retired: &mut Retired<B>) -> Option<u64> {
+    retired.last_mut()?.0.take()
+}
 
 /// What the cache may hold, pending entries included.
 #[derive(Clone, Copy, Debug)]
@@ -231,7 +237,7 @@ impl Ledger {
         self.records.unlink(id);
         self.bytes -= range.len();
         self.stats.hits += hits;
-        retired.push((self.records.cookie(id), handle));
+        retired.push((Some(self.records.cookie(id)), handle));
         true
     }
 }

@@ -2,11 +2,12 @@
 
 use super::{
     entry::{Entry, Handle},
-    ledger::Ledger,
+    ledger::{take_last_watch, Ledger},
     shared::Shared,
     slab::Id,
+    table,
 };
-use crate::{memory, Access, Backend, Error, Monitor, Result};
+use crate::{memory, Access, Backend, Error, Monitor, Result, WatchOptions};
 use std::{io, ops::Range, sync::Arc};
 
 /// Pinning can itself fire the watch, by breaking copy-on-write. The next try finds that done.
@@ -68,10 +69,11 @@ impl<B: Backend> Shared<B> {
         access: Access,
     ) -> Result<Handle<B>> {
         let pages = memory::align_out(&range, self.page_size)
-            .filter(|pages| pages.end <= usize::MAX / 4)
+            .filter(table::can_hold)
             .ok_or_else(|| Error::BadRange(range.clone()))?;
         // Without caching, a wider range would be all cost.
-        let aligned = memory::align_out(&pages, self.alignment).filter(|_| self.monitor.is_ok());
+        let aligned = memory::align_out(&pages, self.alignment)
+            .filter(|aligned| self.monitor.is_ok() && table::can_hold(aligned));
         let aligned = aligned.unwrap_or(pages.clone());
 
         let mut ledger = self.ledger();
@@ -157,6 +159,7 @@ impl<B: Backend> Shared<B> {
     /// As for [`Backend::register`].
     unsafe fn try_once(self: &Arc<Self>, want: &Want, optional: bool) -> Result<Outcome<B>> {
         let Want { range, access, alone_at } = want;
+        let mut evicted = None;
         let (mut claim, cookie) = self.edit(|ledger, retired| {
             let full = || Error::Backend(io::ErrorKind::OutOfMemory.into());
             let id = ledger.claim(&self.index, range, *access).ok_or_else(full)?;
@@ -164,12 +167,13 @@ impl<B: Backend> Shared<B> {
                 && ledger.make_room(&self.index, self.limits, range.len(), retired);
             if fits {
                 ledger.begin(&self.index, id);
+                evicted = take_last_watch(retired);
             }
             let claim = Claim { shared: &**self, id, watch: None, filled: false };
             Ok::<_, Error>((claim, fits.then(|| ledger.records.cookie(id))))
         })?;
         if let (Ok(monitor), Some(cookie)) = (&self.monitor, cookie) {
-            claim.watch = self.watch(monitor, range, cookie, optional)?;
+            claim.watch = self.watch(monitor, range, cookie, evicted, optional)?;
         }
         let watched = claim.watch.is_some();
         if optional && !watched {
@@ -200,14 +204,18 @@ impl<B: Backend> Shared<B> {
     }
 
     /// Returns the cookie, or `None` if the device refused, so that the range cannot be cached.
+    /// Either way it removes the watch of the `evicted` entry.
     fn watch(
         &self,
         monitor: &Monitor,
         range: &Range<usize>,
         cookie: u64,
+        evicted: Option<u64>,
         optional: bool,
     ) -> Result<Option<u64>> {
-        match monitor.register(range.clone(), cookie) {
+        let options = WatchOptions::new().once().only_ordinary_memory();
+        let options = evicted.map_or(options, |evicted| options.replacing(evicted));
+        match monitor.register_with(range.clone(), cookie, options) {
             Ok(()) => Ok(Some(cookie)),
             Err(error @ Error::BadRange(_)) => Err(error),
             // The exact range is tried next, and counted then.

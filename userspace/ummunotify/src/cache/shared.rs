@@ -5,7 +5,7 @@
 use super::{
     entry::Entry,
     index::Index,
-    ledger::{Ledger, Limits, Retired},
+    ledger::{take_last_watch, Ledger, Limits, Retired},
     slab::{Id, Slab},
     table::Table,
 };
@@ -76,11 +76,11 @@ impl<B: Backend> Shared<B> {
     /// Removes the watches. Dropping the list then deregisters whatever no handle holds.
     #[inline]
     fn dispose(&self, retired: &Retired<B>) {
-        retired.iter().for_each(|&(cookie, _)| self.unwatch(cookie));
+        retired.iter().filter_map(|&(cookie, _)| cookie).for_each(|cookie| self.unwatch(cookie));
     }
 
     pub(super) fn unwatch(&self, cookie: u64) {
-        // It cannot fail for a cookie that we registered, and a stray event would be ignored.
+        // It fails only if the watch has ended by itself, and a stray event would be ignored.
         let _ = self.monitor.as_ref().map(|monitor| monitor.deregister(cookie));
     }
 
@@ -103,6 +103,9 @@ impl<B: Backend> Shared<B> {
             if id.is_some_and(|id| ledger.kill(&self.index, id, &mut retired)) {
                 let counts = &mut ledger.stats.invalidations;
                 *(if event.unmapped { &mut counts.unmapped } else { &mut counts.replaced }) += 1;
+                if event.ended {
+                    take_last_watch(&mut retired);
+                }
             }
         });
         self.dispose(&retired);

@@ -18,7 +18,8 @@ pub struct Stats {
     pub superseded: u64,
     /// Entries dropped because they could no longer be trusted.
     pub invalidations: Invalidations,
-    /// Misses that stayed uncached because the device refused the watch.
+    /// Misses that stayed uncached because the device refused the watch: at a limit, or because
+    /// the memory is not ordinary.
     pub refused_watches: u64,
     /// Entries that a get can find now.
     pub entries: usize,

@@ -24,6 +24,12 @@ fn level(len: usize) -> u32 {
     ((len - 1) | 0xfff).ilog2()
 }
 
+/// Whether `range` can go in. The table drops an address's two highest bits, which may hold part of
+/// a pointer's tag, so they must be the same throughout.
+pub(super) fn can_hold(range: &Range<usize>) -> bool {
+    (range.start ^ (range.end - 1)) <= usize::MAX >> 2
+}
+
 /// The number of the eighth of a granule that `address` is in.
 #[inline]
 fn eighth(address: usize, level: u32) -> usize {
@@ -31,8 +37,6 @@ fn eighth(address: usize, level: u32) -> usize {
 }
 
 /// The eighth to look `range` up by. A neighbour may share those at its ends.
-///
-/// No entry lies so high that this, or [`eighth`], loses bits.
 #[inline]
 fn middle(range: &Range<usize>, level: u32) -> usize {
     (range.start.wrapping_add(range.end).wrapping_sub(1) << 1) >> level
@@ -111,8 +115,11 @@ impl Table {
         budget: usize,
         mut visit: impl FnMut(Id),
     ) -> bool {
-        let granules = |level: u32| range.start >> 1 >> level..((range.end - 1) >> 1 >> level) + 1;
-        if each_level(self.levels()).map(|level| granules(level).len()).sum::<usize>() > budget {
+        let granules =
+            |level: u32| eighth(range.start, level) / 8..eighth(range.end - 1, level) / 8 + 1;
+        if !can_hold(range)
+            || each_level(self.levels()).map(|level| granules(level).len()).sum::<usize>() > budget
+        {
             return false;
         }
         for granule in each_level(self.levels()).flat_map(granules) {

@@ -38,11 +38,15 @@ impl Backlog {
         self.next += 1;
     }
 
-    pub(super) fn cancel(&mut self, cookie: u64) {
+    /// Returns whether one of the cookie's events had ended its watch.
+    pub(super) fn cancel(&mut self, cookie: u64) -> bool {
+        let mut had_ended = false;
         for event in &mut self.events[self.next..self.len] {
             if event.kind == uapi::EVENT_TYPE_INVAL && event.user_cookie_counter == cookie {
                 event.kind = CANCELLED;
+                had_ended |= event.flags & uapi::EVENT_FLAG_ENDED != 0;
             }
         }
+        had_ended
     }
 }

@@ -4,7 +4,6 @@ use crate::{memory::MappedWord, sync::atomic::AtomicU64, Error, Result};
 use nix::errno::Errno;
 use std::{
     fs::File,
-    ops::Range,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd},
         unix::fs::OpenOptionsExt,
@@ -15,6 +14,10 @@ use ummunotify_uapi as uapi;
 /// Where the module serves its device.
 pub const DEVICE_PATH: &str = "/dev/ummunotify";
 
+/// What a monitor asks for.
+pub(crate) const FEATURES: u32 =
+    uapi::FEATURE_REASONS | uapi::FEATURE_ONE_SHOT | uapi::FEATURE_ORDINARY | uapi::FEATURE_REPLACE;
+
 /// What a monitor needs of the device.
 ///
 /// # Safety
@@ -22,7 +25,10 @@ pub const DEVICE_PATH: &str = "/dev/ummunotify";
 /// The counter must stay at one address, and valid, until the value is dropped.
 pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn counter(&self) -> &AtomicU64;
-    fn register(&self, range: Range<usize>, cookie: u64) -> nix::Result<()>;
+    /// The `FEATURE_` bits that it has granted.
+    fn features(&self) -> u32;
+    fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()>;
+    fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()>;
     fn unregister(&self, cookie: u64) -> nix::Result<()>;
     /// Returns how many events it filled in, or `EAGAIN`.
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize>;
@@ -33,6 +39,7 @@ mod ioctl {
 
     ioctl_sys::ioctl!(bad read exchange_features with uapi::EXCHANGE_FEATURES; u32);
     ioctl_sys::ioctl!(bad write register with uapi::REGISTER_REGION; uapi::RegisterIoctl);
+    ioctl_sys::ioctl!(bad write replace with uapi::REPLACE_REGION; uapi::ReplaceIoctl);
     ioctl_sys::ioctl!(bad write unregister with uapi::UNREGISTER_REGION; u64);
 }
 
@@ -40,6 +47,7 @@ mod ioctl {
 pub(super) struct Kernel {
     file: File,
     counter: MappedWord,
+    features: u32,
 }
 
 impl Kernel {
@@ -48,9 +56,10 @@ impl Kernel {
         let file = file.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => Error::NotLoaded,
             Some(libc::EACCES | libc::EPERM) => Error::PermissionDenied,
+            Some(libc::ENOSPC) => Error::TooManyMonitors,
             _ => Error::os("open /dev/ummunotify", error),
         })?;
-        let mut features = uapi::FEATURE_REASONS;
+        let mut features = FEATURES;
         // SAFETY: The ioctl reads and writes one `u32`.
         Errno::result(unsafe { ioctl::exchange_features(file.as_raw_fd(), &mut features) })
             .map_err(|errno| Error::os("exchange features with /dev/ummunotify", errno))?;
@@ -59,7 +68,7 @@ impl Kernel {
             return Err(Error::OldDriver);
         }
         let counter = MappedWord::counter(file.as_fd())?;
-        Ok(Self { file, counter })
+        Ok(Self { file, counter, features })
     }
 }
 
@@ -75,12 +84,18 @@ unsafe impl Device for Kernel {
         &self.counter
     }
 
-    fn register(&self, range: Range<usize>, cookie: u64) -> nix::Result<()> {
-        let (start, end) = (range.start as u64, range.end as u64);
-        let request =
-            uapi::RegisterIoctl { start, end, user_cookie: cookie, flags: 0, reserved: 0 };
+    fn features(&self) -> u32 {
+        self.features
+    }
+
+    fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {
         // SAFETY: The ioctl reads one such structure.
-        Errno::result(unsafe { ioctl::register(self.file.as_raw_fd(), &request) }).map(drop)
+        Errno::result(unsafe { ioctl::register(self.file.as_raw_fd(), &region) }).map(drop)
+    }
+
+    fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()> {
+        // SAFETY: The ioctl reads one such structure.
+        Errno::result(unsafe { ioctl::replace(self.file.as_raw_fd(), &both) }).map(drop)
     }
 
     fn unregister(&self, cookie: u64) -> nix::Result<()> {

@@ -2,6 +2,9 @@
 
 mod backlog;
 pub(crate) mod device;
+mod options;
+
+pub use options::WatchOptions;
 
 use crate::{
     memory::ForkWord,
@@ -39,6 +42,8 @@ pub struct Event {
     pub unmapped: bool,
     /// Whether pages changed in any other way.
     pub replaced: bool,
+    /// Whether the watch was made with [`WatchOptions::once`], and ends with this event.
+    pub ended: bool,
 }
 
 impl Event {
@@ -49,8 +54,14 @@ impl Event {
             exact: raw.flags & uapi::EVENT_FLAG_HINT != 0,
             unmapped: raw.flags & uapi::EVENT_FLAG_UNMAPPED != 0,
             replaced: raw.flags & uapi::EVENT_FLAG_REPLACED != 0,
+            ended: raw.flags & uapi::EVENT_FLAG_ENDED != 0,
         }
     }
+}
+
+fn region(range: &Range<usize>, user_cookie: u64, flags: u32) -> uapi::RegisterIoctl {
+    let (start, end) = (range.start as u64, range.end as u64);
+    uapi::RegisterIoctl { start, end, user_cookie, flags, reserved: 0 }
 }
 
 /// Watches ranges of this process's address space.
@@ -70,6 +81,7 @@ pub struct Monitor {
     /// both a change and a fork.
     handled: ForkWord,
     device: Arc<dyn Device>,
+    features: u32,
     /// Held for a whole drain.
     drain: Mutex<()>,
     /// The thread that holds `drain`, or 0.
@@ -101,6 +113,7 @@ impl Monitor {
         Ok(Self {
             counter: NonNull::from(device.counter()),
             handled: ForkWord::new()?,
+            features: device.features(),
             device,
             drain: Mutex::new(()),
             drainer: AtomicUsize::new(0),
@@ -117,14 +130,45 @@ impl Monitor {
     ///
     /// [`Error::BadRange`], [`Error::CookieInUse`], [`Error::LimitReached`], [`Error::Forked`].
     pub fn register(&self, range: Range<usize>, cookie: u64) -> Result<()> {
+        self.register_with(range, cookie, WatchOptions::new())
+    }
+
+    /// Like [`register`](Self::register), with options.
+    ///
+    /// # Errors
+    ///
+    /// The same, and [`Error::NotOrdinary`].
+    pub fn register_with(
+        &self,
+        range: Range<usize>,
+        cookie: u64,
+        options: WatchOptions,
+    ) -> Result<()> {
         self.check_process()?;
+        // Each flag has the bit of the feature that allows it.
+        let region = region(&range, cookie, options.flags & self.features);
+        if let Some(old_cookie) = options.old_cookie {
+            // The call may sleep, so it cannot hold the backlog. With one cookie for both, we could
+            // then not tell the old watch's events from the new one's.
+            let may_combine = self.features & uapi::FEATURE_REPLACE != 0
+                && old_cookie != cookie
+                && !range.is_empty();
+            if may_combine && self.device.replace(uapi::ReplaceIoctl { region, old_cookie }).is_ok()
+            {
+                lock(&self.backlog).cancel(old_cookie);
+                return Ok(());
+            }
+            // A failed call may have dropped the old watch, and left its events.
+            let _ = self.deregister(old_cookie);
+        }
         if range.is_empty() {
             return Err(Error::BadRange(range));
         }
-        self.device.register(range.clone(), cookie).map_err(|errno| match errno {
+        self.device.register(region).map_err(|errno| match errno {
             Errno::EINVAL if self.is_in_use(cookie) => Error::CookieInUse(cookie),
             Errno::EINVAL => Error::BadRange(range),
             Errno::ENOSPC => Error::LimitReached,
+            Errno::ENXIO => Error::NotOrdinary(range),
             _ => Error::os("watch a range", errno),
         })
     }
@@ -133,7 +177,7 @@ impl Monitor {
     #[cold]
     fn is_in_use(&self, cookie: u64) -> bool {
         let _no_reads = lock(&self.backlog);
-        let probe = self.device.register(0..1, cookie);
+        let probe = self.device.register(region(&(0..1), cookie, 0));
         probe.and_then(|()| self.device.unregister(cookie)) == Err(Errno::EINVAL)
     }
 
@@ -147,11 +191,13 @@ impl Monitor {
     pub fn deregister(&self, cookie: u64) -> Result<()> {
         self.check_process()?;
         let mut backlog = lock(&self.backlog);
-        self.device.unregister(cookie).map_err(|errno| match errno {
-            Errno::EINVAL => Error::UnknownCookie(cookie),
-            _ => Error::os("stop watching a range", errno),
-        })?;
-        backlog.cancel(cookie);
+        match self.device.unregister(cookie) {
+            Ok(()) => _ = backlog.cancel(cookie),
+            // The device has ended the watch, but our caller may not have heard yet.
+            Err(Errno::EINVAL) if backlog.cancel(cookie) => {}
+            Err(Errno::EINVAL) => return Err(Error::UnknownCookie(cookie)),
+            Err(errno) => return Err(Error::os("stop watching a range", errno)),
+        }
         Ok(())
     }
 
