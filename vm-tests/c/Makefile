@@ -70,10 +70,10 @@ $(BIN)/plugins: plugins.c
 	$(CC) $(CFLAGS) -o $@ plugins.c
 
 $(BIN)/rcache: rcache.c
-	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ rcache.c -lucs
+	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ rcache.c -lucs -lucm
 
 $(STAGE)/lib/rcache.so: rcache.c
-	$(CC) $(CFLAGS) -Wno-unused-parameter -shared -fPIC -o $@ rcache.c -lucs
+	$(CC) $(CFLAGS) -Wno-unused-parameter -shared -fPIC -o $@ rcache.c -lucs -lucm
 
 $(STAGE)/lib/fabric.so: fabric.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric

@@ -51,12 +51,14 @@ static void try_a_cache(void)
 	ucs_rcache_destroy(cache);
 }
 
-/* With an argument, a forked child then does the same. */
+/* With an argument, a forked child then does the same. With NO_HOOKS, UCX leaves libc alone. */
 int main(int argc, char **argv)
 {
 	int status = 0;
 
 	(void)argv;
+	if (getenv("NO_HOOKS"))
+		ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
 	try_a_cache();
 	if (argc > 1 && fork() == 0) {
 		try_a_cache();

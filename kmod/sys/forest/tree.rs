@@ -28,7 +28,7 @@ pub(crate) struct Interval {
 #[repr(C)]
 pub(crate) struct Tree {
     pub(crate) root: Option<NonNull<Interval>>,
-    pub(crate) leftmost: usize,
+    pub(crate) leftmost: Option<NonNull<Interval>>,
 }
 
 /// A red-black tree of fewer than 2³² nodes is no deeper than this.
@@ -72,6 +72,7 @@ impl<'a> Walk<'a> {
             depth: 0,
         };
         match from {
+            None if tree.leftmost.is_some_and(|first| walk.read(first).start > span.last) => {}
             None => walk.below = walk.reaching(tree.root),
             Some(node) => walk.climb_from(node),
         }
@@ -93,6 +94,24 @@ impl<'a> Walk<'a> {
     fn push(&mut self, node: NonNull<Interval>) {
         self.later[self.depth % DEPTH].write(node);
         self.depth = self.depth.wrapping_add(1);
+    }
+
+    /// Finds the first overlap at or below `node`, and notes the ancestors that come after it.
+    #[inline(always)]
+    fn descend(&mut self, mut node: NonNull<Interval>) -> Option<NonNull<Interval>> {
+        loop {
+            let here = self.read(node);
+            node = if here.start > self.span.last {
+                here.left?
+            } else if let Some(left) = self.reaching(here.left) {
+                self.push(node);
+                left
+            } else if here.last >= self.span.first {
+                return Some(node);
+            } else {
+                here.right?
+            };
+        }
     }
 
     /// Notes `node`, and each ancestor that it is to the left of.
@@ -118,16 +137,11 @@ impl Iterator for Walk<'_> {
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         loop {
-            let node = match self.below {
-                Some(mut node) => {
-                    while let Some(left) = self.reaching(self.read(node).left) {
-                        if self.read(node).start <= self.span.last {
-                            self.push(node);
-                        }
-                        node = left;
-                    }
-                    node
-                }
+            let node = match self.below.take() {
+                Some(subtree) => match self.descend(subtree) {
+                    Some(node) => node,
+                    None => continue,
+                },
                 None => {
                     self.depth = self.depth.checked_sub(1)?;
                     // SAFETY: `push` has written every place below the old depth.

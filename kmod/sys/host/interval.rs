@@ -42,6 +42,7 @@ unsafe fn rebuild(tree: &mut Tree, change: impl FnOnce(&mut Vec<*mut Interval>))
     change(&mut all);
     // SAFETY: The caller promises it.
     tree.root = unsafe { balance(&all, 0) };
+    tree.leftmost = all.first().copied().and_then(NonNull::new);
 }
 
 /// # Safety

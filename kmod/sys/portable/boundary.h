@@ -95,7 +95,7 @@ struct umn_interval {
  */
 struct umn_tree {
   struct umn_interval *root;
-  uintptr_t leftmost;
+  struct umn_interval *leftmost;
 };
 
 /**

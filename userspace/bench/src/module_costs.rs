@@ -130,38 +130,34 @@ pub fn unmap_and_remap() {
 /// same with no region, and so bounds the spinlock's hold within it.
 pub fn longest_holds() {
     const COUNT: usize = 2_000_000;
-    let columns = ["2,000,000 regions", "first discard", "second", "then an unmap", "whole drain"];
+    let columns = ["2,000,000 regions", "first discard", "second", "then an unmap"];
     table("The worst invalidations (instructions added)", &columns);
     let memory = Mapping::reserve(2 * COUNT * page_size(), huge_size());
     let (all, middle) = (memory.range(), memory.page(COUNT));
     let measure = |range: &Range<usize>| {
-        replace(range.clone());
-        let discard = || cost(1, || discard(range.clone()));
-        [discard(), discard(), cost(1, || replace(range.clone()))]
+        let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        let unmap = || map(range.clone(), libc::PROT_NONE, flags, None).map(drop).unwrap();
+        let discard = || discard(range.clone());
+        [cost(1, discard), cost(1, discard), cost(1, unmap)]
     };
-    let floors = [&all, &middle].map(|range| (measure(range), measure(range)).1);
     // Every 1,900th region reaches the middle, so that each one found takes a descent of its own.
     let scattered = |n: usize| {
         memory.page(n).start..if n % 1900 == 0 { middle.end } else { memory.page(n).end }
     };
     type Shape<'a> = &'a dyn Fn(usize) -> Range<usize>;
-    let shapes: [(&str, usize, Shape<'_>); 4] = [
-        ("distinct, all hit", 0, &|n| memory.page(2 * n)),
-        ("identical", 1, &|_| middle.clone()),
-        ("nested", 1, &|n| memory.span(n..2 * COUNT - n)),
-        ("1,053 hit, scattered among the rest", 1, &scattered),
+    let shapes: [(&str, &Range<usize>, Shape<'_>); 4] = [
+        ("distinct, all hit", &all, &|n| memory.page(2 * n)),
+        ("identical", &middle, &|_| middle.clone()),
+        ("nested", &middle, &|n| memory.span(n..2 * COUNT - n)),
+        ("1,053 hit, scattered among the rest", &middle, &scattered),
     ];
     for (name, target, shape) in shapes {
         let costs = apart(|| {
-            let dev = Dev::open();
-            // It must not pay for the child's first touch of our code.
-            measure([&all, &middle][target]);
+            // The first round pays for the child's first touch of our code.
+            let ([_, floor], dev) = ([measure(target), measure(target)], Dev::open());
             (0..COUNT).for_each(|n| dev.register(shape(n), n as u64).unwrap());
-            let range = [&all, &middle][target];
-            let discard = || cost(1, || discard(range.clone()));
-            let costs = [discard(), discard(), cost(1, || replace(range.clone()))];
-            let [first, second, unmap] = [0, 1, 2].map(|at| costs[at] - floors[target][at]);
-            [first, second, unmap, cost(1, || while dev.read(256).is_ok() {})]
+            let costs = measure(target);
+            [0, 1, 2].map(|at| costs[at] - floor[at])
         });
         println!("| {name} | {} |", costs.map(|cost| format!("{cost:.0}")).join(" | "));
     }

@@ -111,7 +111,8 @@ fn two_private_copies_both_work() {
         |settings| format!("LD_LIBRARY_PATH=$STAGE/twin {settings} ummunotify run {plugins}");
     let output = prints(&command(""), &[&FRESH.repeat(2)]);
     assert_eq!(output.matches("libfabric 2.1 (").count(), 2, "{output}");
-    prints(&command("UMMUNOTIFY_CACHE=off"), &["hole punch: stale\nraw munmap"]);
+    // Even without us, the second copy's default monitor cannot patch libc again.
+    prints(&command("FI_MR_CACHE_MONITOR=userfaultfd"), &["hole punch: stale\nraw munmap"]);
 }
 
 #[test]

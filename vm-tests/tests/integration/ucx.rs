@@ -18,8 +18,8 @@ fn a_future_release_gets_a_loud_refusal() {
 
 #[test]
 fn two_private_copies_are_both_protected() {
-    // Even without us, two copies abort if one loads its FUSE module, or if both patch libc's code.
-    let settings = "UCX_MODULES=^fuse UCX_MEM_MMAP_HOOK_MODE=reloc LD_LIBRARY_PATH=$STAGE/twin";
+    // Even without us, two copies abort if one loads its FUSE module, or if both patch libc.
+    let settings = "UCX_MODULES=^fuse NO_HOOKS=1 LD_LIBRARY_PATH=$STAGE/twin";
     let plugins = "plugins local '' $STAGE/lib/rcache.so $STAGE/twin/rcache.so";
     let output = prints(&format!("{settings} ummunotify run {plugins}"), &["protected: UCX"]);
     assert_eq!(output.matches("cached, fresh").count(), 2, "{output}");

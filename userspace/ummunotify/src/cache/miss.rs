@@ -7,7 +7,7 @@ use super::{
     slab::Id,
     table,
 };
-use crate::{memory, Access, Backend, Error, Monitor, Result, WatchOptions};
+use crate::{memory, Access, Backend, Error, Result, WatchOptions};
 use std::{io, ops::Range, sync::Arc};
 
 /// Pinning can itself fire the watch, by breaking copy-on-write. The next try finds that done.
@@ -172,8 +172,15 @@ impl<B: Backend> Shared<B> {
             let claim = Claim { shared: &**self, id, watch: None, filled: false };
             Ok::<_, Error>((claim, fits.then(|| ledger.records.cookie(id))))
         })?;
+        let mut refusal = None;
         if let (Ok(monitor), Some(cookie)) = (&self.monitor, cookie) {
-            claim.watch = self.watch(monitor, range, cookie, evicted, optional)?;
+            let options = WatchOptions::new().once().only_ordinary_memory();
+            let options = evicted.map_or(options, |evicted| options.replacing(evicted));
+            match monitor.register_with(range.clone(), cookie, options) {
+                Ok(()) => claim.watch = Some(cookie),
+                Err(error @ Error::BadRange(_)) => return Err(error),
+                Err(error) => refusal = Some(error),
+            }
         }
         let watched = claim.watch.is_some();
         if optional && !watched {
@@ -191,6 +198,10 @@ impl<B: Backend> Shared<B> {
             claim.filled = true;
             ledger.stats.registrations += 1;
             ledger.stats.pinned_bytes += range.len();
+            if refusal.is_some() {
+                ledger.stats.refused_watches += 1;
+                ledger.last_refusal = refusal;
+            }
             if live {
                 claim.watch = None;
                 ledger.publish(&self.index, claim.id, *alone_at, retired);
@@ -201,32 +212,6 @@ impl<B: Backend> Shared<B> {
                 Outcome::Done(handle)
             }
         }))
-    }
-
-    /// Returns the cookie, or `None` if the device refused, so that the range cannot be cached.
-    /// Either way it removes the watch of the `evicted` entry.
-    fn watch(
-        &self,
-        monitor: &Monitor,
-        range: &Range<usize>,
-        cookie: u64,
-        evicted: Option<u64>,
-        optional: bool,
-    ) -> Result<Option<u64>> {
-        let options = WatchOptions::new().once().only_ordinary_memory();
-        let options = evicted.map_or(options, |evicted| options.replacing(evicted));
-        match monitor.register_with(range.clone(), cookie, options) {
-            Ok(()) => Ok(Some(cookie)),
-            Err(error @ Error::BadRange(_)) => Err(error),
-            // The exact range is tried next, and counted then.
-            Err(_) if optional => Ok(None),
-            Err(error) => {
-                let mut ledger = self.ledger();
-                ledger.stats.refused_watches += 1;
-                ledger.last_refusal = Some(error);
-                Ok(None)
-            }
-        }
     }
 
     /// Calls the backend, and evicts when it is out of memory: only once for an `optional` range.
