@@ -10,7 +10,7 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan fabric fabric-linked \
 	fabric-open mpi mpi-mpich pinner plugins rcache ucx-example) \
-	$(addprefix $(STAGE)/,lib/fabric.so lib/rcache.so lib/libwindow.so providers/libmock-fi.so)
+	$(addprefix $(STAGE)/,lib/fabric.so lib/rcache.so lib/libonce.so lib/libwindow.so providers/libmock-fi.so)
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
 
 .PHONY: all bare old
@@ -78,8 +78,8 @@ $(STAGE)/lib/rcache.so: rcache.c
 $(STAGE)/lib/fabric.so: fabric.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric
 
-$(STAGE)/lib/libwindow.so: window.c
-	$(CC) $(CFLAGS) -shared -fPIC -o $@ window.c
+$(STAGE)/lib/libonce.so $(STAGE)/lib/libwindow.so: $(STAGE)/lib/lib%.so: %.c
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ $*.c
 
 $(STAGE)/providers/libmock-fi.so: provider.c
 	mkdir -p $(@D)

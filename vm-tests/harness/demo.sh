@@ -10,7 +10,7 @@ echo && echo "RDMA: two processes, with buffers that keep being freed"
 transport
 
 . vm-tests/soft-roce.env
-mpirun="mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2
+mpirun="env LD_PRELOAD=libonce.so mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2
     --mca mpi_yield_when_idle 1 --mca pml ucx --mca btl self"
 echo && echo "Open MPI over UCX, with mremap, fallocate and ftruncate between messages"
 echo "\$ mpirun ./app"
@@ -25,6 +25,7 @@ demo() {
     [[ $ARCH != arm64 ]] || die "the demo needs Soft-RoCE, which the arm64 guest lacks: unset ARCH"
     build_userspace
     need mpi
-    quietly "Building an MPI program" make -C vm-tests/c STAGE="$STAGE" "$STAGE/bin/mpi"
+    quietly "Building an MPI program" make -C vm-tests/c STAGE="$STAGE" "$STAGE/bin/mpi" \
+        "$STAGE/lib/libonce.so"
     RDMA=1 boot "$DEMO"
 }

@@ -72,7 +72,9 @@ impl<'a> Walk<'a> {
             depth: 0,
         };
         match from {
-            None if tree.leftmost.is_some_and(|first| walk.read(first).start > span.last) => {}
+            None if tree
+                .leftmost
+                .is_some_and(|first| walk.read(first).start > span.last) => {}
             None => walk.below = walk.reaching(tree.root),
             Some(node) => walk.climb_from(node),
         }

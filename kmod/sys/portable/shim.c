@@ -48,14 +48,20 @@ void umn_free(void *memory)
 	kfree(memory);
 }
 
+/* With a constant size, a hardened kernel skips its costly search for the object. */
+#define COPY(copy, to, from, len)               \
+	((len) == 8  ? copy(to, from, 8) :      \
+	 (len) == 32 ? copy(to, from, 32) :     \
+	 (len) == 40 ? copy(to, from, 40) : copy(to, from, len))
+
 bool umn_copy_in(uint8_t *to, uintptr_t from, uintptr_t len)
 {
-	return !_copy_from_user(to, (const void __user *)from, len);
+	return !COPY(copy_from_user, to, (const void __user *)from, len);
 }
 
 bool umn_copy_out(uintptr_t to, const uint8_t *from, uintptr_t len)
 {
-	return !_copy_to_user((void __user *)to, from, len);
+	return !COPY(copy_to_user, (void __user *)to, from, len);
 }
 
 void umn_reschedule(void)

@@ -3,7 +3,8 @@
 use super::*;
 use serde_json::Value;
 
-const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2 \
+const MPIRUN: &str =
+    "LD_PRELOAD=libonce.so mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2 \
                       --mca mpi_yield_when_idle 1";
 const PML_UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self";
 const BTL_UCT: &str = "--mca pml ob1 --mca btl self,uct --mca osc rdma";
@@ -77,7 +78,7 @@ fn open_mpi_over_libfabric() {
 #[test]
 fn mpich() {
     is_mended(
-        "mpiexec.mpich -launcher fork -n 2",
+        "LD_PRELOAD=libonce.so mpiexec.mpich -launcher fork -n 2",
         "mpi-mpich in-use two-sided one-sided",
         4,
         "UCX",
