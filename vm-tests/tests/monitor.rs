@@ -38,7 +38,7 @@ fn bad_calls_are_told_apart() {
     monitor.register(0..1, 1).unwrap();
     assert!(matches!(monitor.register(5..6, 1), Err(Error::CookieInUse(1))));
     assert!(matches!(monitor.deregister(2), Err(Error::UnknownCookie(2))));
-    for range in [5..5, 6..5, 1 << 56..usize::MAX] {
+    for range in [5..5, 6..5, 0x1ff << 55..usize::MAX] {
         assert!(matches!(monitor.register(range, 2), Err(Error::BadRange(_))));
     }
     monitor.register(5..6, 2).unwrap();
