@@ -69,6 +69,8 @@ static void test_monitor(void)
 	ummunotify_monitor *monitor;
 	int calls = 0;
 
+	/* On older kernels the fork below would fire the watch. */
+	CHECK(!madvise(buffer, 2 * PAGE, MADV_DONTFORK));
 	CHECK(!ummunotify_monitor_open(&monitor));
 	CHECK(!ummunotify_monitor_register(monitor, buffer, 2 * PAGE, 7));
 	FAILS(ummunotify_monitor_register(monitor, buffer, 1, 7), EEXIST, "cookie 7");

@@ -106,13 +106,15 @@ fn libfabric_keeps_its_own_monitor_where_opx_could_be_chosen() {
 
 #[test]
 fn two_private_copies_both_work() {
-    let plugins = "plugins local changes $STAGE/lib/fabric.so $STAGE/twin/fabric.so";
-    let command =
-        |settings| format!("LD_LIBRARY_PATH=$STAGE/twin {settings} ummunotify run {plugins}");
-    let output = prints(&command(""), &[&FRESH.repeat(2)]);
+    let command = |settings: &str, scene: &str| {
+        let plugins = format!("plugins local {scene} $STAGE/lib/fabric.so $STAGE/twin/fabric.so");
+        format!("LD_LIBRARY_PATH=$STAGE/twin {settings} ummunotify run {plugins}")
+    };
+    let output = prints(&command("", "changes"), &[&FRESH.repeat(2)]);
     assert_eq!(output.matches("libfabric 2.1 (").count(), 2, "{output}");
-    // Even without us, the second copy's default monitor cannot patch libc again.
-    prints(&command("FI_MR_CACHE_MONITOR=userfaultfd"), &["hole punch: stale\nraw munmap"]);
+    // Without us the second copy caches nothing, so this scene only opens a domain.
+    let output = prints(&command("UMMUNOTIFY_CACHE=off", "glibc"), &["NOT protected"]);
+    assert_eq!(output.matches("glibc 2.").count(), 2, "{output}");
 }
 
 #[test]

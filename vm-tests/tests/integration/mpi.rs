@@ -107,11 +107,13 @@ fn mpi4py() {
 
 #[test]
 fn what_the_hooks_saw_or_a_pin_caused_is_not_counted_as_missed() {
+    // Where write protection is reported, NUMA hinting adds changes that no hook could see.
+    let missed = if vm_tests::is_offered("silent-protection") { "missed" } else { "missed_unmaps" };
     for (options, cache) in [(PML_UCX, "UCX"), (BTL_UCT, "Open MPI")] {
         let (output, reports) = protected(&format!("{MPIRUN} {options}"), "mpi only-read munmap");
         assert_eq!(output.matches(": right").count(), 2, "{output}");
         for counts in reports.iter().map(|report| counts(report, cache)) {
-            assert!(counts["missed"] == 0 && counts["watched"].as_u64() > Some(2), "{counts}");
+            assert!(counts[missed] == 0 && counts["watched"].as_u64() > Some(2), "{counts}");
         }
     }
 }
