@@ -8,7 +8,7 @@ ARM64_GROUPS='abi:: stale:: races:: monitor:: selftest::'
 not_offered() {
     local name kernels reason kernel
     while read -r name kernels reason; do
-        for kernel in "$SERIES" "$KERNEL" "$ARCH" "$PAGES"; do
+        for kernel in "$SERIES" "$KERNEL" "$ARCH" "${PAGES:-}"; do
             [[ ,$kernels, != *,$kernel,* ]] || { echo "$name $reason" && break; }
         done
     done < <(grep -v '^#' "$CHECKOUT/vm-tests/not-offered.txt")

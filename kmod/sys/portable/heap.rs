@@ -135,11 +135,8 @@ impl<T> Arc<T> {
     /// `raw` must come from [`Self::into_raw`], and must not be used again.
     pub(super) unsafe fn from_raw(raw: *const T) -> Self {
         // SAFETY: It points to that field of a pair.
-        Self(
-            unsafe { raw.byte_sub(offset_of!((AtomicUsize, T), 1)) }
-                .cast_mut()
-                .cast(),
-        )
+        let pair = unsafe { raw.byte_sub(offset_of!((AtomicUsize, T), 1)) };
+        Self(pair.cast_mut().cast())
     }
 
     fn inner(&self) -> &(AtomicUsize, T) {
