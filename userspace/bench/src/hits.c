@@ -14,11 +14,6 @@
 
 static void *buffer;
 
-static void *new_buffer(void)
-{
-	return mmap(NULL, LENGTH, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-}
-
 static double now(void)
 {
 	struct timespec time;
@@ -129,15 +124,16 @@ static void fabric_hit(void)
 	peer_fabric_use(domain, buffer, LENGTH);
 }
 
-static void map_and_unmap(void)
+static void discard(void)
 {
-	munmap(new_buffer(), LENGTH);
+	madvise(buffer, LENGTH, MADV_DONTNEED);
 }
 
 int main(int argc, char **argv)
 {
 	MUST(argc == 2);
-	buffer = memset(new_buffer(), 1, LENGTH);
+	buffer = mmap(NULL, LENGTH, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	memset(buffer, 1, LENGTH);
 	if (!strcmp(argv[1], "ucp") || !strcmp(argv[1], "small")) {
 		start_ucp();
 		report(argv[1][0] == 'u' ? ucp_hit : small_message);
@@ -152,7 +148,7 @@ int main(int argc, char **argv)
 		MUST((domain = peer_fabric_open()));
 		report(fabric_hit);
 	} else {
-		report(map_and_unmap);
+		report(discard);
 	}
 	return 0;
 }

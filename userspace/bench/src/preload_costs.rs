@@ -9,7 +9,7 @@ const ROWS: [(&str, &str, &str); 5] = [
     ("Open MPI `rcache` hit, one thread", "rcache", "protected: Open MPI"),
     ("libfabric hit: `fi_mr_reg` and close", "fabric", "protected: libfabric"),
     ("UCP message of 8 bytes, to itself", "small", "protected: UCX"),
-    ("`mmap` and `munmap`, with no transport", "none", "ummunotify:"),
+    ("`MADV_DONTNEED`, with no transport", "none", "ummunotify:"),
 ];
 
 pub fn run() {
