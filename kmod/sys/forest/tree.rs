@@ -98,7 +98,7 @@ impl<'a> Walk<'a> {
         self.depth = self.depth.wrapping_add(1);
     }
 
-    /// Finds the first overlap at or below `node`, and notes the ancestors that come after it.
+    /// Finds the first overlap at or below `node`, and notes the ancestors that lead to more.
     #[inline(always)]
     fn descend(&mut self, mut node: NonNull<Interval>) -> Option<NonNull<Interval>> {
         loop {
@@ -106,7 +106,9 @@ impl<'a> Walk<'a> {
             node = if here.start > self.span.last {
                 here.left?
             } else if let Some(left) = self.reaching(here.left) {
-                self.push(node);
+                if here.last >= self.span.first || self.reaching(here.right).is_some() {
+                    self.push(node);
+                }
                 left
             } else if here.last >= self.span.first {
                 return Some(node);
