@@ -116,6 +116,27 @@ static void only_read(void)
 			MPI_Recv(zeros, LENGTH, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
+#ifdef MPICH
+static void tell_the_launcher(const char *line)
+{
+	int launcher = atoi(getenv("PMI_FD"));
+	char reply[256];
+
+	CHECK(write(launcher, line, strlen(line)) > 0 && read(launcher, reply, sizeof(reply)) > 0);
+}
+
+/* Over Soft-RoCE on a busy machine, MPICH's MPI_Finalize sometimes never returns. */
+static int finalize(void)
+{
+	MPI_Barrier(MPI_COMM_WORLD);
+	tell_the_launcher("cmd=barrier_in\n");
+	tell_the_launcher("cmd=finalize\n");
+	return 0;
+}
+#else
+#define finalize MPI_Finalize
+#endif
+
 int main(int argc, char **argv)
 {
 	int wanted = strcmp(argv[argc - 1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, given;
@@ -140,5 +161,5 @@ int main(int argc, char **argv)
 		else
 			CHECK(!"a known scene");
 	}
-	return MPI_Finalize();
+	return finalize();
 }
