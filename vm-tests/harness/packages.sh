@@ -73,7 +73,7 @@ install_prebuilt() {
 }
 
 install_with_dkms() {
-    node_install pkgconf libc6-dev "linux-headers-$RELEASE"
+    node_install gcc pkgconf libc6-dev "linux-headers-$RELEASE"
     install_debs ummunotify-{dkms,common,tools} 'libummunotify*'
     ! on_node sh -c 'command -v rustc || ls -d /usr/src/linux-source*' ||
         die "the DKMS package pulled in rustc, or the kernel's source"
