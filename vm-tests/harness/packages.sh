@@ -93,6 +93,7 @@ decline_an_unfit_kernel() {
 }
 
 test_install_node() {
+    quietly "Adding make" node_install make
     quietly "Running make install-node for Linux $SERIES" \
         on_node make -C /srv/tree install-node RELEASE="$RELEASE"
     quietly "Adding what builds the C programs" node_install pkgconf
