@@ -13,7 +13,8 @@ use crate::{
         user::{self, Writer},
         AddressSpace, Arc, Caller, Error, Mutex, Outlet, Result,
     },
-    uapi,
+    tally::Tally,
+    uapi::{self, RegisterIoctl},
     watcher::Watcher,
 };
 use core::ffi::CStr;
@@ -45,7 +46,7 @@ impl OpenFile {
         let bytes = FILE_BYTES + sys::page_size() + limits.in_flight_slots * size_of::<Slot>();
         let slot = Charge::new(quotas.clone(), Holder::AddressSpace(opener.id()), 1)?;
         let charge = Charge::new(quotas.clone(), user, bytes / REGION_BYTES)?;
-        let watcher = Watcher::new(outlet, limits)?;
+        let watcher = Watcher::new(outlet, limits, quotas.totals.clone())?;
         let regions = Mutex::new(Regions::new(watcher.clone(), charge))?;
         Ok(Self {
             _slot: slot,
@@ -66,41 +67,87 @@ impl OpenFile {
     /// 32-bit callers come here too, so arguments must be pointers to data of one layout.
     #[inline]
     pub(crate) fn ioctl(&self, command: u32, arg: usize) -> Result {
-        let caller = self.caller()?;
         match command {
-            uapi::REGISTER_REGION | uapi::REPLACE_REGION => self
-                .register(&caller, command, arg)
-                .inspect_err(|error| self.count_refusal(*error)),
-            uapi::UNREGISTER_REGION => {
-                let cookie = user::read(arg)?;
-                self.regions.lock()?.unregister(cookie)
-            }
-            uapi::EXCHANGE_FEATURES => {
-                let (wanted, reply) = (user::read(arg)?, Writer::new(arg, size_of::<u32>()));
-                self.regions.lock()?.exchange_features(wanted, reply)
-            }
-            _ => Err(Error::ENOTTY),
+            uapi::REGISTER_REGION => self.register(arg),
+            uapi::UNREGISTER_REGION => self.unregister(arg),
+            uapi::REPLACE_REGION => self.replace(arg),
+            _ => self.other_ioctl(command, arg),
         }
-    }
-
-    #[inline(always)]
-    fn register(&self, caller: &Caller<'_>, command: u32, arg: usize) -> Result {
-        let (raw, old_cookie) = match command {
-            uapi::REPLACE_REGION => user::read(arg)
-                .map(|both: uapi::ReplaceIoctl| (both.region, Some(both.old_cookie)))?,
-            _ => (user::read(arg)?, None),
-        };
-        let request = Request::new(caller, &raw, old_cookie);
-        let debt = self.regions.lock()?.register(caller, &request)?;
-        debt.settle(&self.watcher)
     }
 
     #[cold]
-    fn count_refusal(&self, error: Error) {
-        if error != Error::ERESTARTNOINTR && error != Error::EINTR {
-            let report = &mut self.watcher.lock().report;
-            report.refused = report.refused.wrapping_add(1);
+    #[inline(never)]
+    fn other_ioctl(&self, command: u32, arg: usize) -> Result {
+        self.caller()?;
+        if command != uapi::EXCHANGE_FEATURES {
+            return Err(Error::ENOTTY);
         }
+        let (wanted, reply) = (user::read(arg)?, Writer::new(arg, size_of::<u32>()));
+        self.regions.lock()?.exchange_features(wanted, reply)
+    }
+
+    #[inline(never)]
+    fn register(&self, arg: usize) -> Result {
+        let caller = self.caller()?;
+        user::read(arg)
+            .and_then(|raw| self.add(&caller, &raw, None))
+            .map_err(|error| self.count_refusal(error))
+    }
+
+    #[inline(never)]
+    fn replace(&self, arg: usize) -> Result {
+        let caller = self.caller()?;
+        user::read::<uapi::ReplaceIoctl>(arg)
+            .and_then(|both| self.add(&caller, &both.region, Some(both.old_cookie)))
+            .map_err(|error| self.count_refusal(error))
+    }
+
+    #[inline(always)]
+    fn add(&self, caller: &Caller<'_>, raw: &RegisterIoctl, old_cookie: Option<u64>) -> Result {
+        let (watcher, request) = (&*self.watcher, Request::new(caller, raw, old_cookie));
+        if request.is_promising() {
+            if let Some(mut state) = watcher.lock_without_mutex() {
+                if let Some(debt) = watcher.add(&mut state, &request)? {
+                    drop(state);
+                    return watcher.settle(debt);
+                }
+            }
+        }
+        self.add_under_mutex(*raw, old_cookie)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn add_under_mutex(&self, raw: RegisterIoctl, old_cookie: Option<u64>) -> Result {
+        let caller = self.caller()?;
+        let request = Request::new(&caller, &raw, old_cookie);
+        let debt = self.regions.lock()?.register(&caller, &request)?;
+        self.watcher.settle(debt)
+    }
+
+    #[inline(never)]
+    fn unregister(&self, arg: usize) -> Result {
+        self.caller()?;
+        let cookie = user::read(arg)?;
+        let was_known = match self.watcher.lock_without_mutex() {
+            Some(mut state) => state.queue.remove(cookie),
+            None => self.unregister_under_mutex(cookie)?,
+        };
+        was_known.then_some(()).ok_or(Error::EINVAL)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn unregister_under_mutex(&self, cookie: u64) -> Result<bool> {
+        Ok(self.regions.lock()?.unregister(cookie))
+    }
+
+    #[cold]
+    fn count_refusal(&self, error: Error) -> Error {
+        if error != Error::ERESTARTNOINTR && error != Error::EINTR {
+            self.watcher.count(Tally::Refused);
+        }
+        error
     }
 
     #[inline]
@@ -130,7 +177,7 @@ impl OpenFile {
         let mut goal = None;
         while out.len() >= EVENT_SIZE {
             let delivered = self.regions.lock()?.deliver(out, &mut goal)?;
-            delivered.debt.settle(&self.watcher)?;
+            self.watcher.settle(delivered.debt)?;
             if delivered.is_over {
                 break;
             }
@@ -147,6 +194,11 @@ impl OpenFile {
         Ok(())
     }
 
+    /// Hears that one of the file's descriptors has been closed, in any process.
+    pub(crate) fn flush(&self) {
+        self.watcher.note_close();
+    }
+
     pub(crate) fn is_readable(&self) -> bool {
         self.watcher.is_readable()
     }
@@ -156,21 +208,26 @@ impl OpenFile {
         let limits = self.quotas.limits;
         let files = self.quotas.held_by(Holder::AddressSpace(self.opener.id()));
         let user_regions = self.quotas.held_by(self.user);
+        let (tallies, totals) = (&self.watcher.tallies, &self.watcher.totals);
         let state = self.watcher.lock();
         let lines = [
             (c"regions", state.queue.len() as u64),
             (c"max-regions", limits.regions as u64),
             (c"pending", state.queue.pending() as u64),
             (c"counter", state.queue.counter()),
-            (c"features", u64::from(state.features.unwrap_or(0))),
-            (c"hits-unmapped", state.report.unmapped),
-            (c"hits-replaced", state.report.replaced),
-            (c"hits-filtered", state.report.filtered),
-            (c"refused", state.report.refused),
+            (c"features", u64::from(state.features)),
+            (c"hits-unmapped", tallies.get(Tally::Unmapped)),
+            (c"hits-replaced", tallies.get(Tally::Replaced)),
+            (c"hits-filtered", tallies.get(Tally::Filtered)),
+            (c"refused", tallies.get(Tally::Refused)),
             (c"files", files as u64),
             (c"max-files", limits.files as u64),
             (c"user-regions", user_regions as u64),
             (c"max-user-regions", limits.user_regions as u64),
+            (c"node-unmapped", totals.get(Tally::Unmapped)),
+            (c"node-replaced", totals.get(Tally::Replaced)),
+            (c"node-filtered", totals.get(Tally::Filtered)),
+            (c"node-refused", totals.get(Tally::Refused)),
         ];
         drop(state);
         for (key, value) in lines {

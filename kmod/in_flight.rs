@@ -19,7 +19,10 @@
 //! [`InFlight::blocks`] it. Later invalidations need no wait: they make the region pending.
 
 use crate::span::Span;
-use core::ops::DerefMut;
+use core::{
+    ops::DerefMut,
+    sync::atomic::{fence, AtomicUsize, Ordering},
+};
 
 /// A moment in the order in which invalidations started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,8 +36,43 @@ pub(crate) struct Slot {
     ticket: Ticket,
 }
 
+/// The key of one invalidation, which is kept outside the spinlock so that its end need not take
+/// that. Most invalidations run alone, and get this place. Only the lock's holder fills it.
+pub(crate) struct Solo(AtomicUsize);
+
+impl Solo {
+    /// No invalidation has this key, since a key is an address.
+    const VACANT: usize = 0;
+
+    pub(crate) fn new() -> Self {
+        Self(AtomicUsize::new(Self::VACANT))
+    }
+
+    /// If it is, whatever its last invalidation did to the pages has happened.
+    #[inline]
+    fn is_vacant(&self) -> bool {
+        self.0.load(Ordering::Acquire) == Self::VACANT
+    }
+
+    /// Records an end, unless that invalidation is in the table. Returns whether it did.
+    #[inline]
+    pub(crate) fn end(&self, key: usize) -> bool {
+        let is_here = self.0.load(Ordering::Relaxed) == key;
+        if is_here {
+            self.0.store(Self::VACANT, Ordering::Release);
+            // A sleeper joins its queue, has a barrier, and then looks here. So either it sees
+            // this store, or our caller sees it in the queue.
+            fence(Ordering::SeqCst);
+        }
+        is_here
+    }
+}
+
 /// A table of fixed size, since the notifier cannot allocate.
 pub(crate) struct InFlight<S> {
+    /// The rest of the invalidation whose key is in the [`Solo`], which each call must be given.
+    solo: Slot,
+    /// Those that started beside it.
     slots: S,
     /// How many of the leading slots are in use.
     used: usize,
@@ -48,6 +86,7 @@ pub(crate) struct InFlight<S> {
 impl<S: DerefMut<Target = [Slot]>> InFlight<S> {
     pub(crate) fn new(slots: S) -> Self {
         Self {
+            solo: Slot::default(),
             slots,
             used: 0,
             overflowed: 0,
@@ -57,8 +96,19 @@ impl<S: DerefMut<Target = [Slot]>> InFlight<S> {
     }
 
     /// Records a start. `key` is unique among the invalidations under way.
-    pub(crate) fn start(&mut self, key: usize, span: Span) {
+    #[inline]
+    pub(crate) fn start(&mut self, solo: &Solo, key: usize, span: Span) {
         self.newest.0 = self.newest.0.wrapping_add(1);
+        if solo.is_vacant() {
+            (self.solo.span, self.solo.ticket) = (span, self.newest);
+            solo.0.store(key, Ordering::Relaxed);
+        } else {
+            self.start_in_table(key, span);
+        }
+    }
+
+    #[cold]
+    fn start_in_table(&mut self, key: usize, span: Span) {
         let ticket = self.newest;
         if let Some(slot) = self.slots.get_mut(self.used) {
             *slot = Slot { key, span, ticket };
@@ -72,7 +122,7 @@ impl<S: DerefMut<Target = [Slot]>> InFlight<S> {
         self.overflowed = self.overflowed.saturating_add(1);
     }
 
-    /// Records the end of the invalidation that started with `key`.
+    /// Records the end of an invalidation that [`Solo::end`] did not know.
     pub(crate) fn end(&mut self, key: usize) {
         if let Some([older @ .., last]) = self.slots.get_mut(..self.used) {
             if last.key == key {
@@ -89,14 +139,18 @@ impl<S: DerefMut<Target = [Slot]>> InFlight<S> {
     }
 
     /// The ticket to wait on, if any invalidation of `span` is under way now.
-    pub(crate) fn ticket_for(&self, span: Span) -> Option<Ticket> {
-        self.blocks(span, self.newest).then_some(self.newest)
+    #[inline]
+    pub(crate) fn ticket_for(&self, solo: &Solo, span: Span) -> Option<Ticket> {
+        let is_quiet = solo.is_vacant() && self.used | self.overflowed == 0;
+        (!is_quiet && self.blocks(solo, span, self.newest)).then_some(self.newest)
     }
 
     /// Whether an invalidation of `span` that had started by `ticket` may still be under way.
-    pub(crate) fn blocks(&self, span: Span, ticket: Ticket) -> bool {
+    #[cold]
+    pub(crate) fn blocks(&self, solo: &Solo, span: Span, ticket: Ticket) -> bool {
         let blocks = |slot: &Slot| slot.ticket <= ticket && slot.span.overlaps(span);
-        self.slots.iter().take(self.used).any(blocks)
+        (!solo.is_vacant() && blocks(&self.solo))
+            || self.slots.iter().take(self.used).any(blocks)
             || (self.overflowed > 0 && blocks(&self.merged))
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     settings::Limits,
     span::Span,
     sys::{
-        forest::{Block, Forest, Refusal},
+        forest::{Block, Effort, Forest, Refusal},
         Outlet, Result,
     },
 };
@@ -57,6 +57,7 @@ impl Queue {
         self.len() >= self.limits.regions
     }
 
+    #[cold]
     pub(crate) fn contains(&mut self, cookie: u64) -> bool {
         self.forest.get(cookie).is_some()
     }
@@ -75,7 +76,10 @@ impl Queue {
     #[inline]
     pub(crate) fn remove(&mut self, cookie: u64) -> bool {
         if self.log.cursor == Some(cookie) {
-            self.mark_from_log(1);
+            self.mark_from_log(&Effort {
+                visits: 1,
+                steps: 0,
+            });
         }
         self.forest.remove(cookie)
     }
@@ -85,9 +89,8 @@ impl Queue {
         core::mem::replace(&mut self.forest, Forest::new())
     }
 
-    #[cold]
-    pub(crate) fn is_watched(&mut self, span: Span) -> bool {
-        self.forest.visit(span, None, 0, |_| ()).is_some()
+    pub(crate) fn is_watched(&self, span: Span) -> bool {
+        self.forest.overlaps(span)
     }
 
     /// Sees to it that every region that overlaps `span` gets an event, and publishes the counter.
@@ -96,7 +99,7 @@ impl Queue {
         let (reasons, before, mut overlapped) = (reason as u8, self.forest.queued(), false);
         let rest = self
             .forest
-            .visit(span, None, self.limits.marks, |mut entry| {
+            .visit(span, None, &self.limits.effort, |mut entry| {
                 overlapped = true;
                 let part = span.clip(entry.span());
                 entry.value().hit(reasons, Some(part));
@@ -134,19 +137,19 @@ impl Queue {
         let is_due =
             self.log.oldest().is_some() && (!self.log.has_reached(goal) || self.pending() == 0);
         if is_due {
-            self.mark_from_log(self.limits.marks);
+            self.mark_from_log(&{ self.limits.effort });
         }
         is_due
     }
 
     #[cold]
-    fn mark_from_log(&mut self, limit: usize) {
+    fn mark_from_log(&mut self, effort: &Effort) {
         let Some(Note { span, reasons }) = self.log.oldest() else {
             return;
         };
         self.log.cursor = self
             .forest
-            .visit(span, self.log.cursor, limit, |mut entry| {
+            .visit(span, self.log.cursor, effort, |mut entry| {
                 entry.value().hit(reasons, None);
                 entry.push_back();
             });

@@ -10,6 +10,7 @@ use crate::{
         forest::{Block, Forest},
         Arc, Error, Result, SpinLock,
     },
+    tally::Tallies,
 };
 
 /// Who is charged.
@@ -33,6 +34,7 @@ impl Holder {
 /// The module's one piece of state that all files share.
 pub(crate) struct Quotas {
     pub(crate) limits: Limits,
+    pub(crate) totals: Arc<Tallies>,
     /// By the key of each holder that has anything. The spans are not used.
     held: SpinLock<Forest<usize>>,
 }
@@ -41,6 +43,7 @@ impl Quotas {
     pub(crate) fn new(limits: Limits) -> Result<Arc<Self>> {
         sys::shared(Self {
             limits,
+            totals: sys::shared(Tallies::default())?,
             held: SpinLock::new(Forest::new())?,
         })
     }

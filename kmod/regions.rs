@@ -1,46 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The half of an open file that its mutex guards: the calls that add, drop and read regions.
+//! The half of an open file that its mutex guards: whatever may sleep while it changes regions.
 
 use crate::{
-    in_flight::Ticket,
     log::Position,
     quota::Charge,
     region::{Inval, Region},
     request::Request,
-    span::Span,
-    sys::{
-        self,
-        forest::{Block, Refusal},
-        user::Writer,
-        Arc, Caller, Error, Result, Subscription,
-    },
+    sys::{self, forest::Block, user::Writer, Arc, Caller, Error, Result, Subscription},
     uapi,
-    watcher::{State, Watcher},
+    watcher::{Debt, Watcher},
 };
 
-const FEATURES: u32 =
-    uapi::FEATURE_REASONS | uapi::FEATURE_ONE_SHOT | uapi::FEATURE_ORDINARY | uapi::FEATURE_REPLACE;
-
-/// Invalidations that the caller must wait out, after it has dropped the mutex.
-#[must_use]
-pub(crate) struct Debt(Option<(Span, Ticket)>);
-
-impl Debt {
-    /// Call it under the same hold of the spinlock that leaves the region over `span` quiet.
-    #[inline]
-    fn note(state: &State, span: Option<Span>) -> Self {
-        Self(span.and_then(|span| Some((span, state.in_flight.ticket_for(span)?))))
-    }
-
-    #[inline]
-    pub(crate) fn settle(self, watcher: &Watcher) -> Result {
-        match self.0 {
-            Some((span, ticket)) => watcher.wait_out(span, ticket),
-            None => Ok(()),
-        }
-    }
-}
+const FEATURES: u32 = uapi::FEATURE_REASONS
+    | uapi::FEATURE_ONE_SHOT
+    | uapi::FEATURE_ORDINARY
+    | uapi::FEATURE_REPLACE
+    | uapi::FEATURE_CLOSES;
 
 /// What is left to do after [`Regions::deliver`].
 pub(crate) struct Delivered {
@@ -70,35 +46,28 @@ impl Regions {
 
     /// Grants the supported bits of `wanted`, and tells the caller through `reply`.
     pub(crate) fn exchange_features(&mut self, wanted: u32, mut reply: Writer) -> Result {
-        if self.watcher.lock().features.is_some() {
+        if self.watcher.lock().are_features_fixed {
             return Err(Error::EINVAL);
         }
         let granted = wanted & FEATURES;
         reply.write(&granted)?;
-        self.watcher.lock().features = Some(granted);
+        let mut state = self.watcher.lock();
+        (state.features, state.are_features_fixed) = (granted, true);
         Ok(())
     }
 
-    #[inline(always)]
     pub(crate) fn register(&mut self, caller: &Caller<'_>, request: &Request) -> Result<Debt> {
         if self.subscription.is_none() {
             self.subscribe(caller)?;
         }
         loop {
             let mut state = self.watcher.lock();
-            let (span, is_one_shot) = request.check(state.fix_features())?;
-            let queue = &mut state.queue;
-            if let Some(old_cookie) = request.old_cookie {
-                queue.remove(old_cookie);
+            state.are_features_fixed = true;
+            self.watcher.set_needs_mutex(false);
+            if let Some(debt) = self.watcher.add(&mut state, request)? {
+                return Ok(debt);
             }
-            if queue.is_full() && !queue.contains(request.cookie) {
-                return Err(Error::ENOSPC);
-            }
-            match queue.insert(request.cookie, span, is_one_shot) {
-                Ok(()) => return Ok(Debt::note(&state, Some(span))),
-                Err(Refusal::KeyInUse) => return Err(Error::EINVAL),
-                Err(Refusal::NoRoom) => drop(state),
-            }
+            drop(state);
             self.grow()?;
         }
     }
@@ -124,17 +93,16 @@ impl Regions {
         Ok(())
     }
 
-    #[inline(always)]
-    pub(crate) fn unregister(&mut self, cookie: u64) -> Result {
-        let was_known = self.watcher.lock().queue.remove(cookie);
-        was_known.then_some(()).ok_or(Error::EINVAL)
+    /// Returns whether there was such a region.
+    pub(crate) fn unregister(&mut self, cookie: u64) -> bool {
+        self.watcher.lock().queue.remove(cookie)
     }
 
     /// Copies out the next INVAL, and then the LAST if that is due and fits. What cannot be copied
     /// stays pending, or owed. If the log comes first, it does a part of that instead. `goal` is
     /// how much of the log this `read` must finish, which its first call finds out.
     ///
-    /// The mutex keeps REGISTER and UNREGISTER away between the dequeue and the copy.
+    /// REGISTER and UNREGISTER wait for the mutex between the dequeue and the copy.
     #[inline]
     pub(crate) fn deliver(
         &mut self,
@@ -142,13 +110,14 @@ impl Regions {
         goal: &mut Option<Position>,
     ) -> Result<Delivered> {
         let mut state = self.watcher.lock();
-        let features = state.fix_features();
+        state.are_features_fixed = true;
+        let features = state.features;
         let goal = *goal.get_or_insert(state.queue.log_end());
         if state.queue.work_on_log(goal) {
             drop(state);
             sys::reschedule();
             return Ok(Delivered {
-                debt: Debt(None),
+                debt: Debt::NONE,
                 is_over: false,
             });
         }
@@ -157,12 +126,18 @@ impl Regions {
         let last = if fits { state.queue.take_last() } else { None };
         // Whoever pins a one-shot region's range again must first REGISTER, and waits then.
         let staying = inval.as_ref().filter(|inval| !inval.region.is_one_shot);
-        let debt = Debt::note(&state, staying.map(|inval| inval.span));
+        let debt = staying.map_or(Debt::NONE, |inval| self.watcher.debt(&state, inval.span));
+        if inval.is_some() {
+            self.watcher.set_needs_mutex(true);
+        }
         drop(state);
 
         if let Some(inval) = &inval {
-            out.write(&inval.event(features))
-                .inspect_err(|_| self.put_back(Some(inval)))?;
+            let copied = out
+                .write(&inval.event(features))
+                .inspect_err(|_| self.put_back(Some(inval)));
+            self.watcher.set_needs_mutex(false);
+            copied?;
         }
         if let Some(Err(error)) = last.map(|counter| out.write(&uapi::Event::last(counter))) {
             self.put_back(None);

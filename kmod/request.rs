@@ -39,6 +39,12 @@ impl Request {
         }
     }
 
+    /// Whether nothing is wrong with its range.
+    #[inline(always)]
+    pub(crate) fn is_promising(&self) -> bool {
+        self.span.is_some() && !self.is_unordinary
+    }
+
     /// Returns the span to watch, and whether the region is one-shot.
     #[inline(always)]
     pub(crate) fn check(&self, features: u32) -> Result<(Span, bool)> {
@@ -47,13 +53,16 @@ impl Request {
         }
         // Old Open MPI leaves `flags` uninitialised, and asks for no features.
         let flags = if features == 0 { 0 } else { self.flags };
+        if let (0, Some(span)) = (flags, self.span) {
+            return Ok((span, false));
+        }
         // Each flag has the bit of the feature that allows it.
         let allowed = features & (uapi::REGISTER_FLAG_ONE_SHOT | uapi::REGISTER_FLAG_ORDINARY);
         let span = self
             .span
             .filter(|_| flags & !u64::from(allowed) == 0)
             .ok_or(Error::EINVAL)?;
-        if self.is_unordinary && flags != 0 {
+        if self.is_unordinary {
             return Err(Error::ENXIO);
         }
         Ok((span, flags & u64::from(uapi::REGISTER_FLAG_ONE_SHOT) != 0))

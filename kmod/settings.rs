@@ -2,6 +2,7 @@
 
 //! The module's parameters, and the limits that follow from them.
 
+use crate::sys::forest::Effort;
 use core::ffi::CStr;
 
 /// What the administrator chose when loading the module.
@@ -25,8 +26,8 @@ pub(crate) struct Limits {
     pub(crate) files: usize,
     /// For each user, over all of their files.
     pub(crate) user_regions: usize,
-    /// How many regions are marked in one hold of the spinlock.
-    pub(crate) marks: usize,
+    /// What one hold of the spinlock spends on marking regions.
+    pub(crate) effort: Effort,
     /// The size of each file's log.
     pub(crate) notes: usize,
 }
@@ -49,7 +50,11 @@ impl Settings {
                 0 => node_memory / 8 / REGION_BYTES,
                 chosen => chosen as usize,
             },
-            marks: 1024,
+            // These two keep a hold under 200,000 instructions on x86-64.
+            effort: Effort {
+                visits: 1024,
+                steps: 7168,
+            },
             notes: 8,
         }
     }

@@ -7,7 +7,7 @@
 //!
 //! Lock order, outermost first:
 //!
-//! 1. [`file::OpenFile`]'s mutex, which orders the calls that change or read regions.
+//! 1. [`file::OpenFile`]'s mutex, which orders the calls that may sleep.
 //! 2. The kernel's `mmap_lock`, VMA and reverse-map locks.
 //! 3. [`watcher::Watcher`]'s spinlock, over everything that the notifier touches, or else
 //!    that of [`quota::Quotas`].
@@ -28,6 +28,7 @@ pub(crate) mod settings;
 pub(crate) mod span;
 #[allow(unsafe_code)]
 pub(crate) mod sys;
+pub(crate) mod tally;
 #[allow(unreachable_pub)]
 #[path = "../uapi/src/abi.rs"]
 pub(crate) mod uapi;

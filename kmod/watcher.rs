@@ -7,60 +7,74 @@
 
 use crate::{
     filter::{self, Reason},
-    in_flight::{InFlight, Slot, Ticket},
+    in_flight::{InFlight, Slot, Solo, Ticket},
     queue::{Outcome, Queue},
+    request::Request,
     settings::Limits,
     span::Span,
-    sys::{self, Arc, Invalidation, Outlet, Result, Sleep, Slice, SpinGuard, SpinLock, WaitQueue},
+    sys::{
+        self, forest::Refusal, Arc, Error, Invalidation, Outlet, Result, Sleep, Slice, SpinGuard,
+        SpinLock, WaitQueue,
+    },
+    tally::{Tallies, Tally},
+    uapi,
 };
+use core::sync::atomic::{AtomicBool, Ordering};
 
-/// What fdinfo counts. A hit is an invalidation that overlapped any region.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Report {
-    pub(crate) unmapped: u64,
-    pub(crate) replaced: u64,
-    pub(crate) filtered: u64,
-    pub(crate) refused: u64,
+/// Invalidations that the caller must wait out, after it has dropped the mutex.
+#[must_use]
+pub(crate) struct Debt(Option<(Span, Ticket)>);
+
+impl Debt {
+    pub(crate) const NONE: Self = Self(None);
 }
 
 /// Everything under the spinlock.
 pub(crate) struct State {
     pub(crate) queue: Queue,
-    pub(crate) in_flight: InFlight<Slice<Slot>>,
-    /// `None` until an exchange, a REGISTER or a `read` fixes them. Those hold the mutex too.
-    pub(crate) features: Option<u32>,
-    pub(crate) report: Report,
-    /// How many callers are in [`Watcher::wait_out`].
-    waiters: usize,
-}
-
-impl State {
-    /// Returns the features, which can no longer change.
-    pub(crate) fn fix_features(&mut self) -> u32 {
-        *self.features.get_or_insert(0)
-    }
+    in_flight: InFlight<Slice<Slot>>,
+    pub(crate) features: u32,
+    /// Set by an exchange, a REGISTER or a `read`, which hold the mutex for that.
+    pub(crate) are_features_fixed: bool,
+    /// How many of the file's descriptors have been closed, with [`uapi::FEATURE_CLOSES`].
+    closes: u64,
 }
 
 pub(crate) struct Watcher {
     state: SpinLock<State>,
+    solo: Solo,
+    /// Whether REGISTER and UNREGISTER must take the mutex. They must until the file has its
+    /// subscription, and while a `read` has an event out that it may have to put back.
+    needs_mutex: AtomicBool,
     pub(crate) outlet: Arc<Outlet>,
     /// Woken when an invalidation ends.
     ended: WaitQueue,
+    pub(crate) tallies: Tallies,
+    /// Those of all files since the module was loaded.
+    pub(crate) totals: Arc<Tallies>,
 }
 
 impl Watcher {
-    pub(crate) fn new(outlet: Arc<Outlet>, limits: Limits) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        outlet: Arc<Outlet>,
+        limits: Limits,
+        totals: Arc<Tallies>,
+    ) -> Result<Arc<Self>> {
         let state = SpinLock::new(State {
             queue: Queue::new(limits)?,
             in_flight: InFlight::new(sys::filled(Slot::default(), limits.in_flight_slots)?),
-            features: None,
-            report: Report::default(),
-            waiters: 0,
+            features: 0,
+            are_features_fixed: false,
+            closes: 0,
         })?;
         sys::shared(Self {
             state,
+            solo: Solo::new(),
+            needs_mutex: AtomicBool::new(true),
             outlet,
             ended: WaitQueue::new()?,
+            tallies: Tallies::default(),
+            totals,
         })
     }
 
@@ -69,16 +83,69 @@ impl Watcher {
         self.state.lock()
     }
 
-    /// Sleeps until the invalidations of `span` that had started by `ticket` have ended.
-    ///
-    /// Only a fatal signal cuts it short. The caller must not hold the mutex.
+    /// Takes the spinlock for a change to the regions, unless that needs the mutex first.
+    #[inline(always)]
+    pub(crate) fn lock_without_mutex(&self) -> Option<SpinGuard<'_, State>> {
+        let state = self.lock();
+        (!self.needs_mutex.load(Ordering::Acquire)).then_some(state)
+    }
+
+    /// Only for the mutex's holder, who must also hold the spinlock to turn it on.
+    #[inline]
+    pub(crate) fn set_needs_mutex(&self, on: bool) {
+        self.needs_mutex.store(on, Ordering::Release);
+    }
+
+    /// Adds a region. If there is no node for it, this changes nothing and returns `None`.
+    #[inline(always)]
+    pub(crate) fn add(&self, state: &mut State, request: &Request) -> Result<Option<Debt>> {
+        let (span, is_one_shot) = request.check(state.features)?;
+        let queue = &mut state.queue;
+        if let Some(old_cookie) = request.old_cookie {
+            queue.remove(old_cookie);
+        }
+        if queue.is_full() && !queue.contains(request.cookie) {
+            return Err(Error::ENOSPC);
+        }
+        match queue.insert(request.cookie, span, is_one_shot) {
+            Ok(()) => Ok(Some(self.debt(state, span))),
+            Err(Refusal::KeyInUse) => Err(Error::EINVAL),
+            Err(Refusal::NoRoom) => Ok(None),
+        }
+    }
+
+    /// Call it under the same hold of the spinlock that leaves the region over `span` quiet.
+    #[inline(always)]
+    pub(crate) fn debt(&self, state: &State, span: Span) -> Debt {
+        let ticket = state.in_flight.ticket_for(&self.solo, span);
+        Debt(ticket.map(|ticket| (span, ticket)))
+    }
+
+    /// Only a fatal signal cuts the wait short. The caller must hold neither lock.
+    #[inline(always)]
+    pub(crate) fn settle(&self, debt: Debt) -> Result {
+        debt.0
+            .map_or(Ok(()), |(span, ticket)| self.wait_out(span, ticket))
+    }
+
     #[cold]
-    pub(crate) fn wait_out(&self, span: Span, ticket: Ticket) -> Result {
-        self.lock().waiters += 1;
-        let is_over = || !self.lock().in_flight.blocks(span, ticket);
-        let result = self.ended.wait_until(Sleep::Killable, is_over);
-        self.lock().waiters -= 1;
-        result
+    fn wait_out(&self, span: Span, ticket: Ticket) -> Result {
+        let is_over = || !self.lock().in_flight.blocks(&self.solo, span, ticket);
+        self.ended.wait_until(Sleep::Killable, is_over)
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, tally: Tally) {
+        self.tallies.add(tally);
+        self.totals.add(tally);
+    }
+
+    pub(crate) fn note_close(&self) {
+        let mut state = self.lock();
+        if state.features & uapi::FEATURE_CLOSES != 0 {
+            state.closes = state.closes.wrapping_add(1);
+            self.outlet.publish_closes(state.closes);
+        }
     }
 
     pub(crate) fn is_readable(&self) -> bool {
@@ -89,44 +156,49 @@ impl Watcher {
     #[inline]
     pub(crate) fn start(&self, invalidation: &Invalidation) {
         let span = invalidation.span;
+        let Some(reason) = filter::reason(invalidation) else {
+            return self.count_filtered(span);
+        };
+        let will_end = filter::will_end(invalidation);
         let mut guard = self.lock();
         let state = &mut *guard;
-        let Some(reason) = filter::reason(invalidation) else {
-            if state.queue.is_watched(span) {
-                state.report.filtered = state.report.filtered.wrapping_add(1);
-            }
-            return;
-        };
-        if filter::will_end(invalidation) {
-            state.in_flight.start(invalidation.key, span);
+        if will_end {
+            state.in_flight.start(&self.solo, invalidation.key, span);
         }
         let outcome = state.queue.hit(span, reason, &self.outlet);
+        drop(guard);
         if outcome == Outcome::Missed {
             return;
         }
-        let hits = match reason {
-            Reason::Unmapped => &mut state.report.unmapped,
-            Reason::Replaced => &mut state.report.replaced,
-        };
-        *hits = hits.wrapping_add(1);
-        drop(guard);
+        self.count(match reason {
+            Reason::Unmapped => Tally::Unmapped,
+            Reason::Replaced => Tally::Replaced,
+        });
         if outcome == Outcome::Queued {
             self.outlet.wake();
+        }
+    }
+
+    #[inline(never)]
+    fn count_filtered(&self, span: Span) {
+        if self.lock().queue.is_watched(span) {
+            self.count(Tally::Filtered);
         }
     }
 
     /// Hears that they are gone, unless the subscription or the address space ends first.
     #[inline]
     pub(crate) fn end(&self, invalidation: &Invalidation) {
-        if filter::reason(invalidation).is_none() || !filter::will_end(invalidation) {
-            return;
-        }
-        let mut state = self.lock();
-        state.in_flight.end(invalidation.key);
-        let has_waiters = state.waiters > 0;
-        drop(state);
-        if has_waiters {
+        if self.solo.end(invalidation.key) {
             self.ended.wake_all();
+        } else if filter::reason(invalidation).is_some() && filter::will_end(invalidation) {
+            self.end_in_table(invalidation.key);
         }
+    }
+
+    #[cold]
+    fn end_in_table(&self, key: usize) {
+        self.lock().in_flight.end(key);
+        self.ended.wake_all();
     }
 }

@@ -18,7 +18,7 @@ pub(crate) enum Kind {
 
 /// An invalidation, which looks the same at its start and its end.
 pub(crate) struct Invalidation {
-    /// Unique among the invalidations under way.
+    /// An address, which is unique among the invalidations under way.
     pub(crate) key: usize,
     pub(crate) span: Span,
     pub(crate) kind: Kind,

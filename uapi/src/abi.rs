@@ -79,6 +79,8 @@ pub const FEATURE_ONE_SHOT: u32 = 1 << 1;
 pub const FEATURE_ORDINARY: u32 = 1 << 2;
 /// Allows [`REPLACE_REGION`].
 pub const FEATURE_REPLACE: u32 = 1 << 3;
+/// The word after the counter counts how many of the file's descriptors have been closed.
+pub const FEATURE_CLOSES: u32 = 1 << 4;
 
 /// The region leaves as its event is read, and that `read` does not wait.
 pub const REGISTER_FLAG_ONE_SHOT: u32 = FEATURE_ONE_SHOT;

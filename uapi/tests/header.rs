@@ -41,7 +41,7 @@ fn facts() -> Vec<(String, usize)> {
         kind = "type", flags = "flags", hint_start = "hint_start", hint_end = "hint_end",
         user_cookie_counter = "user_cookie_counter"));
     facts.extend(constants!(MAGIC, EXCHANGE_FEATURES, REGISTER_REGION, UNREGISTER_REGION));
-    facts.extend(constants!(FEATURE_REASONS, EVENT_TYPE_INVAL, EVENT_TYPE_LAST));
+    facts.extend(constants!(FEATURE_REASONS, FEATURE_CLOSES, EVENT_TYPE_INVAL, EVENT_TYPE_LAST));
     facts.extend(constants!(EVENT_FLAG_HINT, EVENT_FLAG_UNMAPPED, EVENT_FLAG_REPLACED));
     facts.extend(layout!(ReplaceIoctl, "ummunotify_replace_ioctl":
         region = "region", old_cookie = "old_cookie"));

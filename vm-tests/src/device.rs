@@ -20,7 +20,7 @@ pub use ummunotify_uapi::*;
 pub const BAD_POINTER: usize = 8;
 
 pub const ALL_FEATURES: u32 =
-    FEATURE_REASONS | FEATURE_ONE_SHOT | FEATURE_ORDINARY | FEATURE_REPLACE;
+    FEATURE_REASONS | FEATURE_ONE_SHOT | FEATURE_ORDINARY | FEATURE_REPLACE | FEATURE_CLOSES;
 
 pub struct Dev {
     pub file: File,

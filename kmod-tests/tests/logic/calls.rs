@@ -7,6 +7,7 @@ use crate::{
     quota::Quotas,
     settings::{Limits, Settings},
     span::Span,
+    sys::forest::Effort,
     sys::{backend, Error, Invalidation, Kind},
     uapi,
     watcher::Watcher,
@@ -163,5 +164,45 @@ fn a_hit_marks_only_so_many_regions_and_the_reader_the_rest() {
             .iter()
             .map(|event| event.user_cookie_counter)
             .eq((0..count).chain([counter])));
+    }
+}
+
+#[test]
+fn a_hit_that_must_search_for_long_leaves_the_rest_to_the_reader() {
+    let limits = Limits { effort: Effort { visits: 1024, steps: 200 }, ..defaults() };
+    let device = Device::open(limits, 0);
+    // Every hundredth region reaches the end, so each one found takes a descent.
+    for first in 0..10_000 {
+        let last = if first % 100 == 0 { 20_000 } else { first };
+        device.register(Span { first, last }, first as u64).unwrap();
+    }
+    invalidate(Span { first: 20_000, last: 20_000 }, Kind::Unmap);
+    assert!((1..100).contains(&device.info("pending")));
+    assert_eq!(device.read(200).unwrap().len(), 101);
+}
+
+#[test]
+fn the_nodes_totals_outlive_a_file() {
+    let quotas = Quotas::new(defaults()).unwrap();
+    for _ in 0..2 {
+        let device = Device::under(&quotas, 0).unwrap();
+        device.register(Span::default(), 1).unwrap();
+        device.register(Span::default(), 1).unwrap_err();
+        invalidate(Span::default(), Kind::Unmap);
+        assert_eq!(device.info("hits-unmapped"), 1);
+    }
+    let device = Device::under(&quotas, 0).unwrap();
+    assert_eq!(
+        ["node-unmapped", "node-replaced", "node-refused"].map(|key| device.info(key)),
+        [2, 0, 2]
+    );
+}
+
+#[test]
+fn closes_are_counted_only_on_request() {
+    for (features, expected) in [(uapi::FEATURE_CLOSES, 1), (uapi::FEATURE_REASONS, 0)] {
+        let device = Device::open(defaults(), features);
+        device.file.flush();
+        assert_eq!(device.outlet.closes.get(), expected);
     }
 }

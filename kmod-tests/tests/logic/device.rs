@@ -85,7 +85,7 @@ impl Device {
 
 /// A whole invalidation, from its start to its end.
 pub fn invalidate(span: Span, kind: Kind) {
-    let invalidation = Invalidation::new(0, span.first, span.end(), kind).unwrap();
+    let invalidation = Invalidation::new(1, span.first, span.end(), kind).unwrap();
     notify(Watcher::start, &invalidation);
     notify(Watcher::end, &invalidation);
 }

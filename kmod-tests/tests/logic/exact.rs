@@ -6,7 +6,7 @@ use crate::{
     device::*,
     settings::Limits,
     span::Span,
-    sys::Error,
+    sys::{forest::Effort, Error},
     uapi::{self, Event},
 };
 use fastrand::Rng;
@@ -119,7 +119,8 @@ fn every_call_gives_what_the_model_does() {
     for seed in 0..200 {
         println!("seed {seed}");
         // As many regions as a hit may mark.
-        let limits = Limits { regions: LIMIT, marks: LIMIT, ..defaults() };
+        let effort = Effort { visits: LIMIT, ..defaults().effort };
+        let limits = Limits { regions: LIMIT, effort, ..defaults() };
         let device = Device::open(limits, uapi::FEATURE_REASONS);
         let (mut model, mut rng) = (Model::default(), Rng::with_seed(seed));
         (0..500).for_each(|_| model.step(&device, &mut rng));

@@ -16,6 +16,7 @@ use crate::{
             notify,
             scheduler::{Pause, SCHEDULER},
         },
+        forest::Effort,
         Error, Invalidation,
     },
     uapi::{self, Event},
@@ -185,9 +186,10 @@ impl Client {
 fn run(seed: u64, steps: usize) {
     let mut rng = Rng::with_seed(seed);
     let in_flight_slots = rng.choice([0, 1, 2, 16]).unwrap();
-    let (marks, notes) = (rng.usize(1..6), rng.usize(1..4));
+    let (effort, notes) =
+        (Effort { visits: rng.usize(1..6), steps: rng.usize(..16) }, rng.usize(1..4));
     let device =
-        Device::open(Limits { regions: 25, in_flight_slots, marks, notes, ..defaults() }, !0);
+        Device::open(Limits { regions: 25, in_flight_slots, effort, notes, ..defaults() }, !0);
     // This subscribes, which in a kernel waits for all that is under way.
     device.register(Span::default(), 0).and(device.unregister(0)).unwrap();
 

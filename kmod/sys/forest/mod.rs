@@ -17,7 +17,7 @@ use keys::Keys;
 use list::List;
 pub(crate) use pool::Block;
 use pool::Pool;
-use tree::{Interval, Tree, Walk, EMPTY_STACK};
+use tree::{Interval, Start, Tree, Walk, EMPTY_STACK};
 
 type Link<T> = Option<NonNull<Node<T>>>;
 
@@ -33,6 +33,14 @@ struct Node<T> {
     previous: Link<T>,
     next: Link<T>,
     value: T,
+}
+
+/// The most that one call of [`Forest::visit`] does.
+#[derive(Clone, Copy)]
+pub(crate) struct Effort {
+    pub(crate) visits: usize,
+    /// Steps down the tree. It may take two descents more, so it always visits one node.
+    pub(crate) steps: usize,
 }
 
 /// Why a node was not added.
@@ -53,6 +61,8 @@ pub(crate) struct Forest<T> {
     queue: List<T>,
     pool: Pool<T>,
     len: usize,
+    /// The greatest distance from first to last of any span that it has held.
+    longest: usize,
 }
 
 // SAFETY: Its pointers lead only to the nodes that it owns.
@@ -66,6 +76,7 @@ impl<T> Forest<T> {
             queue: List::new(),
             pool: Pool::new(),
             len: 0,
+            longest: 0,
         }
     }
 
@@ -92,6 +103,7 @@ impl<T> Forest<T> {
         (fresh.interval.start, fresh.interval.last) = (span.first, span.last);
         (fresh.key, fresh.children, fresh.previous, fresh.value) = (key, [None; 2], None, value);
         *place = Some(node);
+        self.longest = self.longest.max(span.last.wrapping_sub(span.first));
         // SAFETY: The node is in no tree, and stays in place for as long as the pool.
         unsafe { tree_insert(node.as_ptr().cast(), &mut self.tree) };
         self.len = self.len.wrapping_add(1);
@@ -137,28 +149,47 @@ impl<T> Forest<T> {
         })
     }
 
-    /// Calls `visitor` for the nodes that overlap `span`, in address order, and for at most `limit`
-    /// of them. If there are more it returns the key of the next, to pass as `from` to go on.
+    #[inline(always)]
+    fn narrow(&self, span: Span) -> Option<NonNull<Interval>> {
+        // SAFETY: The tree's nodes are the pool's, by the type invariant.
+        unsafe { self.tree.narrow(span, self.longest) }
+    }
+
+    pub(crate) fn overlaps(&self, span: Span) -> bool {
+        self.narrow(span).is_some()
+    }
+
+    /// Calls `visitor` for the nodes that overlap `span`, in address order. If `effort` runs out
+    /// first, it returns the key of the next one, to pass as `from` to go on.
     #[inline(always)]
     pub(crate) fn visit(
         &mut self,
         span: Span,
         from: Option<u64>,
-        mut limit: usize,
+        effort: &Effort,
         mut visitor: impl FnMut(Entry<'_, T>),
     ) -> Option<u64> {
-        let (from, mut stack) = (from.and_then(|key| *self.keys.place(key)), EMPTY_STACK);
-        // SAFETY: `from` is in the tree, and an entry gives no way to change the tree's links.
-        for node in unsafe { Walk::new(&self.tree, span, from.map(NonNull::cast), &mut stack) } {
+        let start = match from.and_then(|key| *self.keys.place(key)) {
+            Some(node) => Start::From(node.cast()),
+            None => Start::Below(self.narrow(span)?),
+        };
+        let (mut stack, mut visits) = (EMPTY_STACK, effort.visits);
+        // SAFETY: The node is in our tree, and an entry gives no way to change the tree's links.
+        let mut walk = unsafe { Walk::new(span, start, &mut stack) };
+        while let Some(node) = walk.next() {
             // INVARIANT: It is in our tree, so it is ours.
             let entry = Entry {
                 queue: &mut self.queue,
                 node: node.cast(),
             };
-            let Some(left) = limit.checked_sub(1) else {
+            if visits == 0 {
                 return Some(entry.key());
+            }
+            visits = if walk.steps > effort.steps {
+                0
+            } else {
+                visits - 1
             };
-            limit = left;
             visitor(entry);
         }
         None

@@ -31,6 +31,39 @@ pub(crate) struct Tree {
     pub(crate) leftmost: Option<NonNull<Interval>>,
 }
 
+impl Tree {
+    /// The smallest subtree that has every interval that overlaps `span`, if there is any. No
+    /// interval may end more than `longest` after its start.
+    ///
+    /// # Safety
+    ///
+    /// The tree's nodes must be alive.
+    #[inline(always)]
+    pub(super) unsafe fn narrow(&self, span: Span, longest: usize) -> Option<NonNull<Interval>> {
+        // SAFETY: The caller promises that the nodes are alive.
+        let read = |node: NonNull<Interval>| unsafe { node.as_ref() };
+        let mut node = self.root?;
+        if read(node).subtree_last < span.first {
+            return None;
+        }
+        // What starts before this cannot reach the span, and nor can anything to its left.
+        let earliest = span.first.saturating_sub(longest);
+        loop {
+            let here = read(node);
+            if here.start > span.last {
+                node = here.left?;
+                continue;
+            }
+            let reaches = |left| read(left).subtree_last >= span.first;
+            if here.start >= earliest && (here.last >= span.first || here.left.is_some_and(reaches))
+            {
+                return Some(node);
+            }
+            node = here.right?;
+        }
+    }
+}
+
 /// A red-black tree of fewer than 2³² nodes is no deeper than this.
 const DEPTH: usize = 64;
 
@@ -46,6 +79,16 @@ pub(super) struct Walk<'a> {
     below: Option<NonNull<Interval>>,
     later: &'a mut Stack,
     depth: usize,
+    /// How many nodes it has come down to, which is what its time depends on.
+    pub(super) steps: usize,
+}
+
+/// Which part of a tree to walk.
+pub(super) enum Start {
+    /// One subtree.
+    Below(NonNull<Interval>),
+    /// This node, and all that come after it.
+    From(NonNull<Interval>),
 }
 
 pub(super) type Stack = [MaybeUninit<NonNull<Interval>>; DEPTH];
@@ -53,30 +96,21 @@ pub(super) const EMPTY_STACK: Stack = [MaybeUninit::uninit(); DEPTH];
 
 #[allow(clippy::indexing_slicing)] // Each index is reduced to the stack's length.
 impl<'a> Walk<'a> {
-    /// Starts at the node `from`, or else at the first.
-    ///
     /// # Safety
     ///
-    /// The tree must meet the type's first invariant, and `from` must be in it.
+    /// The node must be in a tree that meets the type's first invariant.
     #[inline(always)]
-    pub(super) unsafe fn new(
-        tree: &Tree,
-        span: Span,
-        from: Option<NonNull<Interval>>,
-        later: &'a mut Stack,
-    ) -> Self {
+    pub(super) unsafe fn new(span: Span, start: Start, later: &'a mut Stack) -> Self {
         let mut walk = Self {
             span,
             below: None,
             later,
             depth: 0,
+            steps: 0,
         };
-        match from {
-            None if tree
-                .leftmost
-                .is_some_and(|first| walk.read(first).start > span.last) => {}
-            None => walk.below = walk.reaching(tree.root),
-            Some(node) => walk.climb_from(node),
+        match start {
+            Start::Below(subtree) => walk.below = Some(subtree),
+            Start::From(node) => walk.climb_from(node),
         }
         walk
     }
@@ -102,6 +136,7 @@ impl<'a> Walk<'a> {
     #[inline(always)]
     fn descend(&mut self, mut node: NonNull<Interval>) -> Option<NonNull<Interval>> {
         loop {
+            self.steps = self.steps.wrapping_add(1);
             let here = self.read(node);
             node = if here.start > self.span.last {
                 here.left?

@@ -97,6 +97,7 @@ pub(crate) unsafe fn copy_out(to: usize, from: *const u8, len: usize) -> bool {
 #[derive(Default)]
 pub(crate) struct Outlet {
     pub(crate) counter: Cell<u64>,
+    pub(crate) closes: Cell<u64>,
     /// How many times SIGIO would have been sent.
     pub(crate) signals: Cell<u64>,
     readers: WaitQueue,
@@ -105,6 +106,10 @@ pub(crate) struct Outlet {
 impl Outlet {
     pub(crate) fn publish(&self, value: u64) {
         self.counter.set(value);
+    }
+
+    pub(crate) fn publish_closes(&self, value: u64) {
+        self.closes.set(value);
     }
 
     pub(crate) fn wait_until(&self, readable: impl Fn() -> bool) -> Result {

@@ -124,6 +124,8 @@ int umn_rs_open(const struct umn_module *module, bool is_read_only, struct umn_o
  */
 void umn_rs_release(struct umn_opened *opened);
 
+void umn_rs_flush(const struct umn_opened *opened);
+
 long umn_rs_ioctl(const struct umn_opened *opened, uint32_t command, uintptr_t arg);
 
 long umn_rs_read(const struct umn_opened *opened, uintptr_t buffer, uintptr_t len, bool may_block);

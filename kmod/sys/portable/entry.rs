@@ -57,6 +57,11 @@ unsafe extern "C" fn umn_rs_release(opened: *mut Opened) {
 }
 
 #[no_mangle]
+extern "C" fn umn_rs_flush(opened: &Opened) {
+    opened.file.flush();
+}
+
+#[no_mangle]
 extern "C" fn umn_rs_ioctl(opened: &Opened, command: u32, arg: usize) -> c_long {
     Error::status(opened.file.ioctl(command, arg).map(|()| 0)) as c_long
 }

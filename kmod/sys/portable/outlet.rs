@@ -42,6 +42,11 @@ impl Outlet {
         unsafe { self.counter.as_ref() }.store(value, Ordering::Release);
     }
 
+    pub(crate) fn publish_closes(&self, value: u64) {
+        // SAFETY: By the type invariant it is the second word of a page that we own.
+        unsafe { self.counter.add(1).as_ref() }.store(value, Ordering::Release);
+    }
+
     pub(crate) fn wait_until(&self, readable: impl Fn() -> bool) -> Result {
         self.readers.wait_until(Sleep::Interruptible, readable)
     }

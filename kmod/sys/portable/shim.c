@@ -138,7 +138,7 @@ struct wait_queue_head *umn_queue_new(void)
 
 void umn_queue_wake(struct wait_queue_head *queue)
 {
-	/* Waiters check their condition under the lock that it was changed under. */
+	/* The condition was changed under the lock that waiters take, or before a full barrier. */
 	if (waitqueue_active(queue))
 		wake_up_all(queue);
 }
@@ -363,6 +363,12 @@ static int file_open(struct inode *inode, struct file *file)
 	return stream_open(inode, file);
 }
 
+static int file_flush(struct file *file, fl_owner_t owner)
+{
+	umn_rs_flush(file->private_data);
+	return 0;
+}
+
 static int file_release(struct inode *inode, struct file *file)
 {
 	umn_rs_release(file->private_data);
@@ -428,6 +434,7 @@ static void file_show_fdinfo(struct seq_file *out, struct file *file)
 static const struct file_operations file_ops = {
 	.owner = THIS_MODULE,
 	.open = file_open,
+	.flush = file_flush,
 	.release = file_release,
 	.unlocked_ioctl = file_ioctl,
 	.compat_ioctl = compat_ptr_ioctl,

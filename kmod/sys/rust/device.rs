@@ -89,6 +89,7 @@ impl Operations {
     const FILE: &'static bindings::file_operations = &bindings::file_operations {
         owner: (&raw const __this_module).cast_mut().cast(),
         open: Some(Self::open),
+        flush: Some(Self::flush),
         release: Some(Self::release),
         unlocked_ioctl: Some(Self::ioctl),
         #[cfg(CONFIG_COMPAT)]
@@ -138,6 +139,12 @@ impl Operations {
             0
         });
         sys::Error::status(opened) as c_int
+    }
+
+    unsafe extern "C" fn flush(file: *mut bindings::file, _owner: bindings::fl_owner_t) -> c_int {
+        // SAFETY: The file is ours, and the VFS holds it open.
+        unsafe { Self::opened(file) }.file.flush();
+        0
     }
 
     unsafe extern "C" fn release(_inode: *mut bindings::inode, file: *mut bindings::file) -> c_int {

@@ -21,8 +21,8 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// - `counter` is the address of `page`, which is otherwise zero. The kernel writes it only with
-///   atomic stores, and userspace cannot write it.
+/// - `counter` is the address of `page`, which the kernel writes only with atomic stores, and
+///   userspace cannot write.
 /// - `fasync` is a list head that only `fasync_helper` changes.
 pub(crate) struct Outlet {
     pub(super) page: Page,
@@ -55,6 +55,12 @@ impl Outlet {
     pub(crate) fn publish(&self, value: u64) {
         // SAFETY: By the type invariant it is aligned and valid, and every write is atomic.
         unsafe { Atomic::<u64>::from_ptr(self.counter) }.store(value, Release);
+    }
+
+    /// Stores the count of closed descriptors, in the word after the counter.
+    pub(crate) fn publish_closes(&self, value: u64) {
+        // SAFETY: By the type invariant it is in our page, and every write is atomic.
+        unsafe { Atomic::<u64>::from_ptr(self.counter.add(1)) }.store(value, Release);
     }
 
     /// Sleeps, interruptibly, until `readable` returns true.

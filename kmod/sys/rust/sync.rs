@@ -161,8 +161,8 @@ impl WaitQueue {
         result
     }
 
-    /// Wakes every waiter. Waiters must check their condition under the lock that it was changed
-    /// under: one that missed the change has then joined the queue visibly to us.
+    /// Wakes every waiter. The condition must have been changed under the lock that waiters check
+    /// it under, or before a full barrier: one that missed it has then joined the queue visibly.
     #[inline]
     pub(crate) fn wake_all(&self) {
         // SAFETY: The head is initialised, by the type invariant.

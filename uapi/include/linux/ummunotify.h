@@ -50,6 +50,8 @@ struct ummunotify_event {
 #define UMMUNOTIFY_FEATURE_ONE_SHOT	(1 << 1)
 #define UMMUNOTIFY_FEATURE_ORDINARY	(1 << 2)
 #define UMMUNOTIFY_FEATURE_REPLACE	(1 << 3)
+/* The __u64 after the counter counts how many of the file's descriptors have been closed. */
+#define UMMUNOTIFY_FEATURE_CLOSES	(1 << 4)
 
 /* The region leaves as its event is read, and that read() does not wait. */
 #define UMMUNOTIFY_REGISTER_FLAG_ONE_SHOT	(1 << 1)

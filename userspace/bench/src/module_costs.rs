@@ -1,16 +1,14 @@
 //! What the module costs, in instructions.
 
 use crate::workload::{apart, cost, table, typical};
-use std::{hint::black_box, ops::Range};
+use std::{hint::black_box, ops::Range, ptr, sync::LazyLock};
 use vm_tests::{device::*, huge_size, memory::*, page_size, process::*, system, userfault::*};
 
 /// Watches every other page of `memory`, under even cookies.
-fn watch(memory: &Mapping, count: usize, flags: u32) -> Dev {
-    let dev = Dev::with_features();
+fn watch(dev: &Dev, memory: &Mapping, count: usize, flags: u32) {
     for page in (0..count).map(|index| 2 * index) {
         dev.request(request(memory.page(page), page as u64, flags)).unwrap();
     }
-    dev
 }
 
 pub fn register() {
@@ -20,28 +18,38 @@ pub fn register() {
     table(&title, &["regions", "in turn", "in one call", "64 of one, then 64 of the other"]);
     for count in [10, 100_000, 1_000_000] {
         let memory = Mapping::reserve(2 * count * page_size(), huge_size());
-        let (dev, mut rng) = (watch(&memory, count, 0), fastrand::Rng::with_seed(1));
+        let (dev, mut rng) = (Dev::with_features(), fastrand::Rng::with_seed(1));
+        watch(&dev, &memory, count, 0);
         // Both the addresses and the cookies fall among the others, at random.
-        let pages: Vec<usize> = (0..64).map(|_| 2 * rng.usize(..count) + 1).collect();
+        let pages = [(); 64].map(|()| 2 * rng.usize(..count) + 1);
+        let regions = pages.map(|page| request(memory.page(page), page as u64, 0));
+        let add = |region: &RegisterIoctl| {
+            dev.ioctl(REGISTER_REGION, ptr::from_ref(region).addr()).unwrap()
+        };
+        let remove = |region: &RegisterIoctl| {
+            dev.ioctl(UNREGISTER_REGION, ptr::from_ref(&region.user_cookie).addr()).unwrap();
+        };
         let in_turn = typical(4, || {
-            for &page in &pages {
-                dev.register(memory.page(page), page as u64)
-                    .and(dev.unregister(page as u64))
-                    .unwrap();
+            for region in &regions {
+                add(region);
+                remove(region);
             }
         });
         let mut old = u64::MAX;
         let in_one_call = typical(4, || {
-            for &page in &pages {
-                dev.replace(old, request(memory.page(page), page as u64, 0)).unwrap();
-                old = page as u64;
+            for &region in &regions {
+                dev.replace(old, region).unwrap();
+                old = region.user_cookie;
             }
         });
         dev.unregister(old).unwrap();
-        let cookies = || (0..).map(|step| step * 2 * count.div_ceil(64) as u64 + 1).zip(&pages);
+        let batch: [_; 64] = std::array::from_fn(|at| RegisterIoctl {
+            user_cookie: (at * 2 * count.div_ceil(64) + 1) as u64,
+            ..regions[at]
+        });
         let batched = typical(4, || {
-            cookies().for_each(|(cookie, &page)| dev.register(memory.page(page), cookie).unwrap());
-            cookies().for_each(|(cookie, _)| dev.unregister(cookie).unwrap());
+            batch.iter().for_each(add);
+            batch.iter().for_each(remove);
         });
         let costs = [in_turn, in_one_call, batched].map(|cost| format!("{:.0}", cost / 64.0));
         println!("| {count} | {} |", costs.join(" | "));
@@ -50,27 +58,32 @@ pub fn register() {
 
 const REGIONS: usize = 100_000;
 
+/// What an unmap costs depends on the process's other mappings, so every row has these. The file
+/// has no notifier until something is registered on it.
+struct Scene {
+    memory: Mapping,
+    elsewhere: Mapping,
+    dev: Dev,
+}
+
 /// Instructions to unmap a page, map it again, touch it, and then call `after`: the mean over
 /// the pages with these numbers, since each lies at its own depth in the tree.
-fn churn<S>(
-    pages: &[usize],
-    setup: impl FnOnce(&Mapping) -> S,
-    after: impl Fn(&S, Range<usize>),
-) -> f64 {
+fn churn(pages: &[usize], setup: impl FnOnce(&Scene), after: impl Fn(&Scene, Range<usize>)) -> f64 {
     let [cost] = apart(|| {
-        let memory = Mapping::reserve(2 * REGIONS * page_size(), huge_size());
-        pages.iter().for_each(|&page| replace(memory.page(page)));
-        let state = setup(&memory);
+        let [memory, elsewhere] = [(); 2].map(|()| Mapping::reserve(1 << 30, huge_size()));
+        let scene = Scene { memory, elsewhere, dev: Dev::with_features() };
+        pages.iter().for_each(|&page| replace(scene.memory.page(page)));
+        setup(&scene);
         let cost_of = |page: Range<usize>| {
             typical(20, || {
                 unmap(page.clone());
                 replace(page.clone());
                 store(page.start, 1);
-                after(&state, page.clone());
+                after(&scene, page.clone());
             })
         };
-        let total: f64 = pages.iter().map(|&page| cost_of(memory.page(page))).sum();
-        std::mem::forget((state, memory));
+        let total: f64 = pages.iter().map(|&page| cost_of(scene.memory.page(page))).sum();
+        std::mem::forget(scene);
         [total / pages.len() as f64]
     });
     cost
@@ -80,46 +93,49 @@ pub fn unmap_and_remap() {
     let mut rng = fastrand::Rng::with_seed(1);
     let watched: &[usize] = &[(); 32].map(|()| 2 * rng.usize(..REGIONS));
     let unwatched: &[usize] = &Vec::from_iter(watched.iter().map(|page| page + 1));
-    let ours = |memory: &Mapping| watch(memory, REGIONS, 0);
+    let ours = |scene: &Scene| watch(&scene.dev, &scene.memory, REGIONS, 0);
     let one_shots =
-        |memory: &Mapping| (watch(memory, REGIONS, REGISTER_FLAG_ONE_SHOT), memory.start);
-    let elsewhere = |_: &Mapping| {
-        let other = Mapping::reserve(2 * REGIONS * page_size(), huge_size());
-        (ours(&other), other)
+        |scene: &Scene| watch(&scene.dev, &scene.memory, REGIONS, REGISTER_FLAG_ONE_SHOT);
+    let elsewhere = |scene: &Scene| watch(&scene.dev, &scene.elsewhere, REGIONS, 0);
+    // The search skips more of the tree, the shorter the longest region is.
+    let with_a_long_one = |scene: &Scene| {
+        ours(scene);
+        scene.dev.register(scene.elsewhere.range(), 1).unwrap();
     };
-    let read = |dev: &Dev, _| {
+    let read = |scene: &Scene, _| {
         let mut events = [Event::default(); 2];
-        assert_eq!(dev.read_at(events.as_mut_ptr().addr(), 64), Ok(64));
+        assert_eq!(scene.dev.read_at(events.as_mut_ptr().addr(), 64), Ok(64));
     };
-    let renew = |(dev, start): &(Dev, usize), page: Range<usize>| {
-        read(dev, page.clone());
-        let cookie = ((page.start - start) / page_size()) as u64;
-        dev.request(request(page, cookie, REGISTER_FLAG_ONE_SHOT)).unwrap();
+    let page_shift = page_size().ilog2();
+    let renew = |scene: &Scene, page: Range<usize>| {
+        read(scene, page.clone());
+        let cookie = ((page.start - scene.memory.start) >> page_shift) as u64;
+        scene.dev.request(request(page, cookie, REGISTER_FLAG_ONE_SHOT)).unwrap();
     };
     // An unmap waits for the reader, and ends the watch, which must then be made again.
-    let userfault = |memory: &Mapping| {
-        let faults: &Userfault = Box::leak(Box::new(Userfault::for_unmaps().unwrap()));
-        watched.iter().for_each(|&page| faults.watch_for_unmap(memory.page(page)).unwrap());
+    static FAULTS: LazyLock<Userfault> = LazyLock::new(|| Userfault::for_unmaps().unwrap());
+    let userfault = |scene: &Scene| {
+        watched.iter().for_each(|&page| FAULTS.watch_for_unmap(scene.memory.page(page)).unwrap());
         std::thread::spawn(|| loop {
-            faults.wait_for_message().unwrap();
+            FAULTS.wait_for_message().unwrap();
         });
-        faults
     };
-    let floor = churn(unwatched, |_| (), |(), _| ());
+    let floor = churn(unwatched, |_| (), |_, _| ());
     table(
         "Unmap, map and touch a page, among 100,000 regions",
         &["page", "instructions", "added", "ratio"],
     );
     for (name, cost) in [
-        ("no device", floor),
+        ("no notifier", floor),
         ("unwatched, outside all regions", churn(unwatched, elsewhere, |_, _| ())),
         ("unwatched, between two regions", churn(unwatched, ours, |_, _| ())),
+        ("the same, with one region of 1 GiB", churn(unwatched, with_a_long_one, |_, _| ())),
         ("watched, event left pending", churn(watched, ours, |_, _| ())),
         ("watched, event read, region kept", churn(watched, ours, read)),
         ("watched, event read, and watched anew", churn(watched, one_shots, renew)),
         (
             "userfaultfd with a reader thread, and watched anew",
-            churn(watched, userfault, |faults, page| faults.watch_for_unmap(page).unwrap()),
+            churn(watched, userfault, |_, page| FAULTS.watch_for_unmap(page).unwrap()),
         ),
     ] {
         println!("| {name} | {cost:.0} | {:.0} | {:.3}× |", cost - floor, cost / floor);

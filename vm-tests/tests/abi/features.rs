@@ -1,4 +1,5 @@
-//! What a client must ask for: one-shot regions, REPLACE, and the check for ordinary memory.
+//! What a client must ask for: one-shot regions, REPLACE, the check for ordinary memory, and the
+//! count of closes.
 
 use nix::errno::Errno::{EFAULT, EINVAL, ENOTTY, ENXIO};
 use vm_tests::{device::*, memory::*};
@@ -65,6 +66,14 @@ fn a_reservation_and_a_hole_are_not_ordinary() {
         dev.request(request(range.clone(), range.start as u64, REGISTER_FLAG_ORDINARY))
     });
     assert_eq!(answers, [Ok(()), Ok(()), Err(ENXIO), Err(ENXIO)]);
+}
+
+#[test]
+fn closed_descriptors_are_counted_beside_the_counter() {
+    for (dev, expected) in [(Dev::with_features(), 2), (Dev::with_reasons(), 0)] {
+        (0..2).for_each(|_| drop(dev.file.try_clone().unwrap()));
+        assert_eq!((dev.counter(), load(dev.page.0 + 8)), (0, expected));
+    }
 }
 
 #[cfg(target_arch = "aarch64")]
