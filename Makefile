@@ -7,10 +7,10 @@ override RUN := $(value RUN)
 export RUN
 
 HARNESS_TASKS := demo vm test test-all lint test-host test-vm soak soak-model bench deb test-install \
-	test-crates header
+	test-crates test-orderings test-rpm dist rpm header
 USERSPACE_TASKS := libs install uninstall
 
-.PHONY: modules modules_install clean help install-node
+.PHONY: modules modules_install clean help install-node rust-analyzer
 .PHONY: $(HARNESS_TASKS) $(USERSPACE_TASKS)
 
 modules:
@@ -30,6 +30,9 @@ clean:
 $(USERSPACE_TASKS):
 	$(MAKE) -C userspace $@
 
+rust-analyzer:
+	@scripts/rust-project $(KDIR)
+
 install-node:
 	@scripts/install-node $(RELEASE)
 
@@ -45,16 +48,21 @@ On this machine
   make libs              Build the C libraries and the ummunotify command
   make install           Install them, with [PREFIX=dir] [LIBDIR=dir] [DESTDIR=dir]
   make uninstall         Remove them
+  make rust-analyzer     Describe kmod/ to an editor, in rust-project.json
   make install-node      On Debian 12 or 13: build the packages, install them, and load the module
 
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
   make test              Run lint, test-host, and test-vm on both builds and briefly on arm64
   make test-all          The same, with test-vm on every kernel below
+  make test-orderings    Weaken each memory ordering of a hit, and see the model checks fail
   make soak [MINUTES=n]  Repeat the random tester and the races
   make soak-model        Run the module's logic against a model, for [OPERATIONS=n] steps
   make bench             Measure beside UCX, libfabric and userfaultfd, and draw the plot
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
+  make dist              Make a source tarball that builds with no network, in dist/
+  make rpm               Build the RPM packages for Enterprise Linux 9 into dist/
+  make test-rpm          Install them in an empty root, and use their module and library
   make deb               Build the Debian packages into dist/
   make test-install      Install, use and purge them in a clean root
   make test-crates       Package the crates, and use them from an outside project

@@ -13,8 +13,8 @@ use crate::{
     settings::Limits,
     span::Span,
     sys::{
-        self, forest::Refusal, Arc, Error, Invalidation, Outlet, Result, Sleep, Slice, SpinGuard,
-        SpinLock, WaitQueue,
+        self, forest::Refusal, Arc, Error, Invalidation, Kind, Outlet, Result, Sleep, Slice,
+        SpinGuard, SpinLock, WaitQueue,
     },
     tally::{Tallies, Tally},
     uapi,
@@ -153,8 +153,23 @@ impl Watcher {
     }
 
     /// Hears of an invalidation while the old pages are still in place.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(&self, invalidation: &Invalidation) {
+        let Invalidation { key, span, kind } = *invalidation;
+        // Nearly all are unmaps, and their copy of this code has no decisions left in it.
+        match kind {
+            Kind::Unmap => self.filter_and_hit(invalidation),
+            _ => self.start_other(key, span, kind),
+        }
+    }
+
+    #[inline(never)]
+    fn start_other(&self, key: usize, span: Span, kind: Kind) {
+        self.filter_and_hit(&Invalidation { key, span, kind });
+    }
+
+    #[inline(always)]
+    fn filter_and_hit(&self, invalidation: &Invalidation) {
         let span = invalidation.span;
         let Some(reason) = filter::reason(invalidation) else {
             return self.count_filtered(span);
@@ -187,18 +202,22 @@ impl Watcher {
     }
 
     /// Hears that they are gone, unless the subscription or the address space ends first.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn end(&self, invalidation: &Invalidation) {
-        if self.solo.end(invalidation.key) {
+        let has_started = filter::reason(invalidation).is_some() && filter::will_end(invalidation);
+        if has_started && !self.end_alone(invalidation.key) {
+            self.lock().in_flight.end(invalidation.key);
             self.ended.wake_all();
-        } else if filter::reason(invalidation).is_some() && filter::will_end(invalidation) {
-            self.end_in_table(invalidation.key);
         }
     }
 
-    #[cold]
-    fn end_in_table(&self, key: usize) {
-        self.lock().in_flight.end(key);
-        self.ended.wake_all();
+    /// A shortcut for [`Self::end`], which is still due if this returns false.
+    #[inline(always)]
+    pub(crate) fn end_alone(&self, key: usize) -> bool {
+        let was_alone = self.solo.end(key);
+        if was_alone {
+            self.ended.wake_all();
+        }
+        was_alone
     }
 }

@@ -10,7 +10,7 @@ CARGO_TARGET_DIR ?= ../target
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
 OUT := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 SOURCES := ../Cargo.toml ../Cargo.lock Makefile \
-	preload/entry.c preload/exports.map \
+	preload/entry.c preload/exports.map capi/exports.map \
 	$(shell find ../uapi ummunotify capi preload selftest cli -name '*.rs' -o -name Cargo.toml)
 
 bin := $(DESTDIR)$(PREFIX)/bin
@@ -24,11 +24,12 @@ libexec := $(DESTDIR)$(PREFIX)/libexec/ummunotify
 
 libs: $(OUT)/c/libummunotify.a
 
-# $(call link_preload,FILE,FLAGS). The transports keep pointers into it, so it cannot be unloaded.
-link_preload = $(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror $2 -shared -fPIC $(LDFLAGS) \
-	-Wl,-soname,$1.0,--version-script=preload/exports.map,--gc-sections,--strip-debug \
-	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 \
-	preload/entry.c $(OUT)/libummunotify_preload.a -ldl -lpthread -lm
+# $(call link,FILE,FOLDER,INPUTS). None can be unloaded: transports keep pointers into the preloads,
+# and each load that starts a thread takes a thread key for good.
+link = $(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror -shared -fPIC $(LDFLAGS) \
+	-Wl,-soname,$1.0,--version-script=$2/exports.map,--gc-sections,--strip-debug \
+	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 $3 -ldl -lpthread -lm
+link_preload = $(call link,$1,preload,$2 preload/entry.c $(OUT)/libummunotify_preload.a)
 
 # It is built last, so it stands for all of them, and `sudo make install` needs no cargo.
 # The archive becomes one object, in which only our symbols stay global: another Rust library's
@@ -38,11 +39,11 @@ $(OUT)/c/libummunotify.a: $(SOURCES)
 		-p ummunotify-capi -p ummunotify-preload -p ummunotify-cli
 	mkdir -p $(@D)
 	cp $(OUT)/ummunotify $(@D)
-	cp $(OUT)/libummunotify_capi.so $(@D)/libummunotify.so
 	$(call link_preload,libummunotify-fabric.so,)
 	$(call link_preload,libummunotify-preload.so,-DPRELOAD)
 	$(LD) -r --force-group-allocation --whole-archive $(OUT)/libummunotify_capi.a -o $(@:.a=.o)
 	$(OBJCOPY) --strip-debug -R .llvmbc -R .llvmcmd -w -G 'ummunotify_*' $(@:.a=.o)
+	$(call link,libummunotify.so,capi,$(@:.a=.o))
 	rm -f $@
 	$(AR) rcs $@ $(@:.a=.o)
 

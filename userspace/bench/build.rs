@@ -2,7 +2,11 @@
 
 fn main() {
     println!("cargo:rerun-if-changed=src/peers.c");
-    cc::Build::new().file("src/peers.c").warnings_into_errors(true).compile("peers");
+    println!("cargo:rerun-if-changed=src/ucp.c");
+    cc::Build::new()
+        .files(["src/peers.c", "src/ucp.c"])
+        .warnings_into_errors(true)
+        .compile("peers");
     for library in ["ucs", "ucm", "fabric"] {
         println!("cargo:rustc-link-lib={library}");
     }

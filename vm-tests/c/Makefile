@@ -8,7 +8,7 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 
 # Those that need only libc, and so run in the arm64 guest too.
 BARE := $(addprefix $(BIN)/,client64 release release-static)
-PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan fabric fabric-linked \
+PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
 	fabric-open mpi mpi-mpich pinner plugins rcache ucx-example) \
 	$(addprefix $(STAGE)/,lib/fabric.so lib/rcache.so lib/libonce.so lib/libwindow.so providers/libmock-fi.so)
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
@@ -20,7 +20,7 @@ old: $(OLD)
 
 $(BARE) $(PROGRAMS) $(OLD): check.h buffer.h ../../uapi/include/linux/ummunotify.h
 $(BIN)/capi-static: $(LIBRARY)
-$(filter $(BIN)/capi%,$(PROGRAMS)): $(STAGE)/include/ummunotify.h
+$(filter $(BIN)/capi% $(BIN)/reload,$(PROGRAMS)): $(STAGE)/include/ummunotify.h
 
 $(BIN)/client64: client.c
 	$(CC) $(CFLAGS) -o $@ client.c
@@ -46,6 +46,12 @@ $(BIN)/capi-static: capi.c
 $(BIN)/capi-asan: capi.c
 	$(CC) $(CFLAGS) -g -fsanitize=address,undefined -fno-sanitize-recover=all -o $@ capi.c \
 		$(call package,ummunotify)
+
+$(BIN)/capi-kinds: capi-kinds.c
+	$(CC) $(CFLAGS) -o $@ capi-kinds.c $(call package,ummunotify) -libverbs
+
+$(BIN)/reload: reload.c
+	$(CC) $(CFLAGS) -I$(STAGE)/include -o $@ reload.c
 
 $(BIN)/fabric: fabric.c
 	$(CC) $(CFLAGS) -o $@ fabric.c -lfabric

@@ -1,5 +1,6 @@
 /* Uses one of UCX's caches with a backend that only counts, and so needs no network. */
 #include "buffer.h"
+#include <pthread.h>
 #include <sys/wait.h>
 #include <ucm/api/ucm.h>
 #include <ucs/memory/rcache.h>
@@ -30,18 +31,25 @@ static bool misses(ucs_rcache_t *cache, struct buffer buffer)
 	return registrations > before;
 }
 
-static void try_a_cache(void)
+static ucs_rcache_t *new_cache(void)
 {
 	static const ucs_rcache_ops_t ops = { .mem_reg = count, .mem_dereg = forget };
-	struct buffer buffer = new_buffer(PUNCH);
 	ucs_rcache_params_t params;
 	ucs_rcache_t *cache;
-	bool is_cached;
 
 	ucs_rcache_set_default_params(&params);
 	params.ucm_events = UCM_EVENT_VM_UNMAPPED;
 	params.ops = &ops;
 	CHECK(ucs_rcache_create(&params, "test", NULL, &cache) == UCS_OK);
+	return cache;
+}
+
+static void try_a_cache(void)
+{
+	struct buffer buffer = new_buffer(PUNCH);
+	ucs_rcache_t *cache = new_cache();
+	bool is_cached;
+
 	memset(buffer.start, 1, LENGTH);
 	CHECK(misses(cache, buffer));
 	is_cached = !misses(cache, buffer);
@@ -49,6 +57,31 @@ static void try_a_cache(void)
 	printf("%s, %s\n", is_cached ? "cached" : "uncached", misses(cache, buffer) ? "fresh" : "stale");
 	fflush(stdout);
 	ucs_rcache_destroy(cache);
+}
+
+/* Only our code, and none of the test's, has a cancellation point in this miss after a change. */
+static void *miss_while_cancelled(void *has_finished)
+{
+	ucs_rcache_t *cache = new_cache();
+	struct buffer buffer = new_buffer(PUNCH);
+
+	memset(buffer.start, 1, LENGTH);
+	CHECK(misses(cache, buffer));
+	apply(PUNCH, buffer);
+	pthread_cancel(pthread_self());
+	*(bool *)has_finished = misses(cache, buffer);
+	pthread_testcancel();
+	return NULL;
+}
+
+static void try_a_cancellation(void)
+{
+	bool has_finished = false;
+	pthread_t thread;
+	void *result;
+
+	CHECK(!pthread_create(&thread, NULL, miss_while_cancelled, &has_finished));
+	CHECK(!pthread_join(thread, &result) && has_finished && result == PTHREAD_CANCELED);
 }
 
 /* With an argument, a forked child then does the same. With NO_HOOKS, UCX leaves libc alone. */
@@ -60,6 +93,8 @@ int main(int argc, char **argv)
 	if (getenv("NO_HOOKS"))
 		ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
 	try_a_cache();
+	if (getenv("CANCEL"))
+		try_a_cancellation();
 	if (argc > 1 && fork() == 0) {
 		try_a_cache();
 		_exit(0);

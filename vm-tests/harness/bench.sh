@@ -6,11 +6,13 @@ stage_bench() {
     make -C userspace install PREFIX="$STAGE/release"
     mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$STAGE/bin/hits" userspace/bench/src/hits.c \
         -lopen-pal -lucp -lucs -lfabric
+    gcc -O2 -Wall -Wextra -Werror -o "$STAGE/bin/c-hits" userspace/bench/src/c-hits.c \
+        -I"$STAGE/release/include" -L"$STAGE/release/lib" -lummunotify
 }
 
 bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
-    read -ra names <<<"${FILTER:-native coverage peers register unmap sizes growth holds files preload}"
+    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files preload}"
     build_module
     need rdma peers plot mpi
     quietly "Building the benchmarks" stage_bench

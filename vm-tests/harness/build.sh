@@ -74,7 +74,7 @@ OLD_STACKS=/cache/old-stacks
 # Debian has no glibc that is older than 2.36 and runs its libfabric, so that is conda-forge's.
 unpack_old_stacks() {
     command -v micromamba >/dev/null ||
-        die "the test of an older glibc needs micromamba: install it on PATH, and run this again"
+        die "an older glibc needs micromamba: install it on PATH, and run this again"
     rm -rf $OLD_STACKS
     unpack_packages bookworm amd64 $OLD_STACKS/debian libucx{0,-dev} libfabric{1,-dev} libibverbs1 \
         ibverbs-providers librdmacm1 libnl-{,route-}3-200 libnuma1 libpsm-infinipath1 libpsm2-2 \
@@ -87,8 +87,12 @@ unpack_old_stacks() {
         --ssl-verify "$SSL_CERT_FILE" sysroot_linux-64=2.34
 }
 
-build_old_stacks() {
+need_old_stacks() {
     step $OLD_STACKS.done unpacked "Unpacking older UCX, libfabric and glibc" unpack_old_stacks
+}
+
+build_old_stacks() {
+    need_old_stacks
     quietly "Building the programs for those" \
         make -C vm-tests/c STAGE="$STAGE" OLD_STACKS=$OLD_STACKS old
 }

@@ -4,7 +4,15 @@
 # with_loom COMMAND [ARGUMENT...]: runs a cargo command on the model checks.
 with_loom() {
     RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR=$WORK/loom \
-        cargo "$1" --locked -p ummunotify --features simulator --test loom "${@:2}"
+        cargo "$1" --locked -p ummunotify --test loom "${@:2}"
+}
+
+# Debian's rustc has no sanitizer runtime, and gcc's has the same interface.
+with_sanitizer() {
+    RUSTC_BOOTSTRAP=1 CARGO_TARGET_DIR=$WORK/sanitizer \
+        RUSTFLAGS='-Zsanitizer=address -Zexternal-clangrt -Zpre-link-arg=-Wl,--no-as-needed,-lasan' \
+        cargo test --locked -p ummunotify --target x86_64-unknown-linux-gnu \
+        --test cache --test kinds --test model --test never_worse
 }
 
 # The checkout may belong to another user than root.
@@ -36,7 +44,7 @@ lint_module() {
 
 lint() {
     prepare_kernel
-    need portable rdma peers lint
+    need portable rdma peers lint git
     quietly "Checking the format, the scripts and the headers" lint_text
     quietly "Linting the crates" lint_crates
     quietly "Linting the module" lint_module
@@ -47,6 +55,7 @@ host_tests() {
     # The VM tests' target has `test = false`, so this leaves them out.
     cargo test --locked --workspace --all-features
     with_loom test
+    with_sanitizer
     "$HARNESS/build-errors" "$KDIR" "${KERNEL_MAKE[@]}"
 }
 
@@ -55,6 +64,37 @@ test_host() {
     prepare_kernel
     need portable rdma peers
     quietly "$message" host_tests
+    if has_first_release; then
+        need_first_release
+        quietly "Compiling the tests and examples of release 0.1.0" compile_first_release_tests
+    fi
     grep -oE '[0-9]+ passed[;,] [0-9]+ failed' "$(log_for "$message")" |
         awk '{ passed += $1; failed += $3 } END { print "host:", passed, "passed,", failed, "failed" }'
+}
+
+# weaken FILE LINE: the model checks must fail if that line's ordering is relaxed.
+weaken() {
+    local log=$WORK/orderings.log
+    sed -i -E "$2s/\b(Acquire|Release)\)/Relaxed)/" "$1"
+    # A relaxed fence is no fence.
+    sed -i -E "$2{/fence\(/d}" "$1"
+    with_loom test --no-run >"$log" 2>&1 || die "$1:$2 does not build when it is weakened: see $log"
+    if with_loom test >"$log" 2>&1; then
+        die "$1:$2 can be weakened, and loom does not notice"
+    fi
+    echo "$1:$2 is needed"
+    cp "$CHECKOUT/$1" "$1"
+}
+
+# `make test-orderings`
+test_orderings() {
+    local file line source=userspace/ummunotify/src
+    need build
+    rm -rf "$WORK/weakened"
+    scripts/copy-tree "$WORK/weakened"
+    cd "$WORK/weakened" || exit
+    quietly "Running the model checks" with_loom test
+    while IFS=: read -r file line _; do
+        weaken "$file" "$line"
+    done < <(cd "$CHECKOUT" && grep -rnE '\b(Acquire|Release)\)' $source/cache/lookup $source/monitor)
 }

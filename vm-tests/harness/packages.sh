@@ -1,7 +1,14 @@
 # shellcheck shell=bash
-# `make deb` and `make test-install`. Runs inside the build root.
+# `make dist`, `make deb` and `make test-install`. Runs inside the build root.
 
 NODE=$WORK/node
+
+# build_dist OUTPUT
+build_dist() {
+    need build
+    quietly "Making the source tarball in $1" scripts/make-dist "$1"
+    chown -R --reference="$CHECKOUT" "$1"
+}
 
 make_debs() {
     CARGO_TARGET_DIR=$WORK/deb-target scripts/build-debs "$1" "$KDIR" "$RELEASE"

@@ -25,6 +25,7 @@ run_vm_tests() {
     else
         build_vm_tests
         local -x RDMA=1
+        if has_first_release; then build_first_release; else command+=" --skip first_release::"; fi
     fi
     if [[ $1 == *old_stacks* ]]; then build_old_stacks; else command+=" --skip old_stacks::"; fi
     lacks=$(not_offered | cut -d' ' -f1)

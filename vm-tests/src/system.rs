@@ -90,6 +90,12 @@ impl Module {
         module
     }
 
+    pub fn of_first_release() -> Self {
+        let module = Self::unloaded();
+        load("FIRST_KO", "").unwrap();
+        module
+    }
+
     /// With a device that only root may open.
     pub fn restricted() -> Self {
         let module = Self::with("");
@@ -117,9 +123,9 @@ pub struct Cgroup(String);
 
 impl Cgroup {
     pub fn new(name: &str, memory_max: usize) -> Self {
-        write("/sys/fs/cgroup/cgroup.subtree_control", "+memory");
         let path = format!("/sys/fs/cgroup/{name}");
         fs::create_dir_all(&path).unwrap();
+        write(&format!("{path}/../cgroup.subtree_control"), "+memory");
         write(&format!("{path}/memory.max"), &memory_max.to_string());
         write(&format!("{path}/memory.swap.max"), "0");
         Self(path)

@@ -4,15 +4,15 @@ use serde_json::{json, Value};
 use serial_test::serial;
 use std::os::fd::AsFd;
 use ummunotify::Monitor;
-use vm_tests::{command::*, memory::*, process::*, system::Module};
+use vm_tests::{command::*, memory::*, process::*, system, system::Module};
 
-/// Checks the doctor's exit status and verdicts, and returns its findings.
+/// Checks the doctor's exit status and its verdicts on the node, and returns its findings.
 #[track_caller]
 fn doctor(user: u32, before: &str, wanted: (i32, [&str; 5])) -> Vec<Value> {
     let (status, report) = run_json(user, &format!("{before} ummunotify doctor"));
     let checks = report["checks"].as_array().unwrap();
     let verdicts: Vec<_> = checks.iter().map(|check| check["status"].as_str().unwrap()).collect();
-    assert_eq!((status, &verdicts[..]), (wanted.0, &wanted.1[..]), "{report:#}");
+    assert_eq!((status, &verdicts[..5]), (wanted.0, &wanted.1[..]), "{report:#}");
     assert_eq!(report["healthy"], status == 0);
     assert!(checks.iter().all(|check| check["status"] != "fail" || check["cure"].is_string()));
     checks.clone()
@@ -29,6 +29,23 @@ fn the_doctor_passes_a_healthy_node_and_minds_the_memlock_limit() {
     doctor(NOBODY, "ulimit -l 0;", (1, ["ok", "ok", "ok", "fail", "ok"]));
     assert!(sh("ummunotify doctor").contains("ok    round-trip"));
     assert_eq!(run(ROOT, "ummunotify surgeon").0, 2);
+}
+
+#[test]
+fn the_doctor_minds_the_variables() {
+    for (value, cause) in [("junk", "a size such as"), ("512", "add a unit")] {
+        let checks = doctor(NOBODY, &format!("UMMUNOTIFY_MAX_BYTES={value}"), (1, ["ok"; 5]));
+        assert!(checks[5]["status"] == "fail" && says(&checks[5]["detail"], cause));
+    }
+}
+
+#[test]
+#[serial]
+fn the_doctor_warns_where_io_uring_is_blocked() {
+    assert_eq!(doctor(NOBODY, "", (0, ["ok"; 5]))[6]["status"], "ok");
+    let _blocked = system::Knob::set("/proc/sys/kernel/io_uring_disabled", "2");
+    let checks = doctor(NOBODY, "", (0, ["ok"; 5]));
+    assert!(checks[6]["status"] == "warn" && says(&checks[6]["cure"], "Docker"));
 }
 
 #[test]
@@ -96,6 +113,43 @@ fn status_sums_a_process_and_tames_its_name() {
         assert_eq!((status, &report["processes"]), (0, &json!([])));
         assert!(report["unreadable"].as_u64().unwrap() > 0);
     });
+}
+
+#[test]
+fn status_names_the_user_the_job_and_the_pins_and_keeps_totals() {
+    let unmapped =
+        || run_json(NOBODY, "ummunotify status").1["totals"]["changes"]["unmapped"].as_u64();
+    let (before, ready) = (unmapped().unwrap(), Mapping::shared(1));
+    let job = system::Cgroup::new("slurm/job_42", 1 << 30);
+    let child = fork(|| {
+        job.join();
+        become_nobody();
+        nix::sys::prctl::set_name(c"a\"b\\\n").unwrap();
+        let (memory, monitor) = (Mapping::pages(64), Monitor::open().unwrap());
+        let _pin = vm_tests::pin::Pin::new(memory.range());
+        monitor.register(memory.page(0), 1).unwrap();
+        replace(memory.page(0));
+        store(ready.start, 42);
+        nix::unistd::pause();
+    });
+    vm_tests::eventually("the job is ready", || load(ready.start) == 42);
+
+    let (_, report) = run_json(ROOT, "ummunotify status");
+    let job = &report["processes"][0];
+    assert_eq!(
+        [&job["user"], &job["uid"], &job["slurm_job"]],
+        [&json!("nobody"), &json!(NOBODY), &json!(42)]
+    );
+    assert!(job["pinned_bytes"].as_u64() >= Some(64 << 12), "{job}");
+    let metrics = sh("ummunotify status --prometheus");
+    let series = r#"ummunotify_regions{command="a\\\"b\\\\\\n",slurm_job="42",user="nobody"} 1"#;
+    assert!(metrics.lines().any(|line| line == series), "{metrics}");
+    assert_eq!(run(ROOT, "ummunotify --json status --prometheus").0, 2);
+
+    child.kill();
+    assert_eq!(unmapped(), Some(before + 1));
+    let total = format!("ummunotify_changes_total{{kind=\"unmapped\"}} {}\n", before + 1);
+    assert!(sh("ummunotify status --prometheus").contains(&total));
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod abi {
 mod cache;
 mod cli;
 mod debug_kernel;
+mod first_release;
 mod harm {
     mod blocking;
     mod lifetime;

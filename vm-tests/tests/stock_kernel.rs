@@ -21,7 +21,7 @@ fn two_million_regions_register_fire_drain_and_close() {
 
 #[test]
 #[serial]
-fn d10_a_million_unread_unmaps_use_no_kernel_memory() {
+fn a_million_unread_unmaps_use_no_kernel_memory() {
     let cgroup = system::Cgroup::new("unread", 256 << 20);
     in_child(|| {
         cgroup.join();

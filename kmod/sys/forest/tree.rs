@@ -49,14 +49,16 @@ impl Tree {
         // What starts before this cannot reach the span, and nor can anything to its left.
         let earliest = span.first.saturating_sub(longest);
         loop {
+            while read(node).start < earliest {
+                node = read(node).right?;
+            }
             let here = read(node);
             if here.start > span.last {
                 node = here.left?;
                 continue;
             }
             let reaches = |left| read(left).subtree_last >= span.first;
-            if here.start >= earliest && (here.last >= span.first || here.left.is_some_and(reaches))
-            {
+            if here.last >= span.first || here.left.is_some_and(reaches) {
                 return Some(node);
             }
             node = here.right?;

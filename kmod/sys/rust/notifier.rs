@@ -123,17 +123,15 @@ impl Link {
 
     /// # Safety
     ///
-    /// `notifier` must be in a `Link`, and both pointers must be valid during the call.
-    #[inline]
-    unsafe fn dispatch(
-        notifier: *mut bindings::mmu_notifier,
-        range: *const bindings::mmu_notifier_range,
-        method: impl FnOnce(&Watcher, &Invalidation),
-    ) {
+    /// `notifier` must be in a `Link` that lives for `'a`.
+    #[inline(always)]
+    unsafe fn watcher<'a>(notifier: *mut bindings::mmu_notifier) -> &'a Watcher {
         // SAFETY: `notifier` is that field of a live `Link`, as the caller promises.
-        let link = unsafe { &*container_of!(Opaque::cast_from(notifier), Self, notifier) };
-        // SAFETY: `range` is valid, as the caller promises, and its owner is waiting for us.
-        let (key, range) = (range.addr(), unsafe { &*range });
+        unsafe { &(*container_of!(Opaque::cast_from(notifier), Self, notifier)).watcher }
+    }
+
+    #[inline(always)]
+    fn describe(range: &bindings::mmu_notifier_range) -> Option<Invalidation> {
         let kind = match range.event {
             bindings::mmu_notifier_event_MMU_NOTIFY_UNMAP => Kind::Unmap,
             bindings::mmu_notifier_event_MMU_NOTIFY_PROTECTION_VMA => Kind::ProtectionVma,
@@ -141,9 +139,7 @@ impl Link {
             bindings::mmu_notifier_event_MMU_NOTIFY_SOFT_DIRTY => Kind::SoftDirty,
             _ => Kind::Other,
         };
-        if let Some(invalidation) = Invalidation::new(key, range.start, range.end, kind) {
-            method(&link.watcher, &invalidation);
-        }
+        Invalidation::new(ptr::from_ref(range).addr(), range.start, range.end, kind)
     }
 
     /// # Safety
@@ -153,8 +149,12 @@ impl Link {
         notifier: *mut bindings::mmu_notifier,
         range: *const bindings::mmu_notifier_range,
     ) -> c_int {
-        // SAFETY: Only a `Link` has these operations, and it outlives their calls.
-        unsafe { Self::dispatch(notifier, range, Watcher::start) };
+        // SAFETY: Only a `Link` has these operations, and it outlives their calls. The range's
+        // owner is waiting for us.
+        let (watcher, range) = unsafe { (Self::watcher(notifier), &*range) };
+        if let Some(invalidation) = Self::describe(range) {
+            watcher.start(&invalidation);
+        }
         0
     }
 
@@ -165,8 +165,13 @@ impl Link {
         notifier: *mut bindings::mmu_notifier,
         range: *const bindings::mmu_notifier_range,
     ) {
-        // SAFETY: Only a `Link` has these operations, and it outlives their calls.
-        unsafe { Self::dispatch(notifier, range, Watcher::end) };
+        // SAFETY: As in `start`.
+        let (watcher, range) = unsafe { (Self::watcher(notifier), &*range) };
+        if !watcher.end_alone(ptr::from_ref(range).addr()) {
+            if let Some(invalidation) = Self::describe(range) {
+                watcher.end(&invalidation);
+            }
+        }
     }
 
     /// # Safety

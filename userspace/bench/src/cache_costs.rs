@@ -25,15 +25,13 @@ fn miss(peer: &impl Peer) -> [f64; 2] {
 }
 
 fn row<P: Peer>(name: &str, new: impl Fn(usize) -> P) {
-    let [one, many] =
-        [1, 1000].map(|count| apart(|| [hit(&new(2000), &Buffers::real(count, page_size()))])[0]);
     let [miss, bare] = apart(|| miss(&new(16)));
-    println!("| {name} | {one:.0} | {many:.0} | {miss:.0} | {bare:.0} | {:.3}× |", miss / bare);
+    let [hit] = apart(|| [hit(&new(2000), &Buffers::real(1000, page_size()))]);
+    println!("| {name} | {hit:.0} | {miss:.0} | {bare:.0} | {:.3}× |", miss / bare);
 }
 
 pub fn beside_peers() {
-    let columns =
-        ["cache", "hit, 1 entry", "hit, 1,000 entries", "miss, 64 KiB", "bare", "miss / bare"];
+    let columns = ["cache", "hit, 1,000 entries", "miss, 64 KiB", "bare", "miss / bare"];
     table("Hit and miss on Soft-RoCE (instructions)", &columns);
     row("ummunotify", |max| ours(soft_roce(), max).build().unwrap());
     row("UCX", |max| Ucx::new(soft_roce(), max));
@@ -73,7 +71,6 @@ pub fn by_count() {
                 let user = system::number("/proc/self/smaps_rollup", "Anonymous:") << 10;
                 [user as f64, cgroup.number("memory.stat", "slab_unreclaimable ") as f64]
             };
-            // Four pages in every five, so that most entries need two slots of the table.
             let (cache, mut buffers) = (
                 ours(NoOp, count).build().unwrap(),
                 Buffers::imaginary(count + 500, 4 * page_size()),

@@ -2,6 +2,7 @@
 
 mod cache_costs;
 mod coverage;
+mod hit_costs;
 mod module_costs;
 mod native;
 mod peers;
@@ -16,6 +17,7 @@ fn main() -> ExitCode {
     for argument in &arguments {
         match argument.split_once('=').unwrap_or((argument, "/dev/null")) {
             ("native", _) => in_child(native::run),
+            ("hits", _) => in_child(hit_costs::in_instructions),
             ("coverage", _) => in_child(coverage::run),
             ("peers", _) => in_child(cache_costs::beside_peers),
             ("sizes", data) => in_child(|| cache_costs::by_size(data.as_ref())),
@@ -38,7 +40,7 @@ fn usage() -> ExitCode {
     eprintln!("usage: ummunotify-bench NAME...");
     eprintln!("  on the host:  native");
     eprintln!(
-        "  in the guest: coverage peers sizes[=DATA] growth register unmap holds files preload"
+        "  in the guest: hits coverage peers sizes[=DATA] growth register unmap holds files preload"
     );
     ExitCode::FAILURE
 }

@@ -18,7 +18,7 @@ fn cache() -> Cache<NoOp> {
 }
 
 /// Millions of hits a second, from a thread for each of `peers`, on alternate buffers.
-fn throughput(peers: &[&impl Peer], buffers: &Buffers) -> f64 {
+fn throughput(peers: &[&(impl Peer + Sync)], buffers: &Buffers) -> f64 {
     let barrier = Barrier::new(peers.len());
     std::thread::scope(|scope| {
         let spawn = |(lane, peer): (usize, _)| {
@@ -35,23 +35,22 @@ fn throughput(peers: &[&impl Peer], buffers: &Buffers) -> f64 {
 }
 
 pub fn run() {
+    crate::hit_costs::natively();
     table(
-        "Hit, native (ns for a get and its drop)",
-        &["entries", "ummunotify", "UCX", "UCX / ours"],
+        "Hits by the number of entries (native ns)",
+        &["entries", "thread-safe", "UCX's public call", "UCX / ours"],
     );
     let cases = [
         ("1", 1, page_size()),
-        ("1,000", 1000, page_size()),
         ("100,000", 100_000, page_size()),
         ("1,000,000", 1_000_000, page_size()),
-        ("1,000 of 1 MiB, random offsets", 1000, 1 << 20),
     ];
     for (name, count, size) in cases {
         let (buffers, cache, ucx) =
             (Buffers::imaginary(count, size), cache(), Ucx::new(NoOp, usize::MAX));
         buffers.fill(&cache);
         buffers.fill(&ucx);
-        let keys = buffers.keys(CALLS, size > page_size(), 0, 1);
+        let keys = buffers.keys(CALLS, false, 0, 1);
         let [we, they] = compare([&|| keys.hits(&cache), &|| keys.hits(&ucx)]);
         assert_eq!(cache.stats().misses, count as u64, "every timed get was a hit");
         println!("| {name} | {we:.1} | {they:.1} | {:.1}× |", they / we);

@@ -1,5 +1,6 @@
 //! Each cache behind one interface, over the same backends.
 
+use crate::workload::{cost, Keys};
 use std::{
     cell::Cell,
     ffi::{c_int, c_void},
@@ -9,13 +10,13 @@ use std::{
 };
 use ummunotify::{
     backend::verbs::{sideway::ibverbs::device::DeviceList, Verbs},
-    Access, Backend, Builder, Cache, Policy,
+    Access, Backend, Builder, Cache, Policy, Sharing,
 };
 
 /// What every cache is asked for.
 pub const ACCESS: Access = Access::READ.union(Access::WRITE);
 
-pub trait Peer: Sync {
+pub trait Peer {
     /// Looks `range` up, and releases it.
     fn get_and_drop(&self, range: Range<usize>);
 
@@ -53,11 +54,15 @@ pub fn ours<B: Backend>(backend: B, max_entries: usize) -> Builder<B> {
     Cache::builder(backend).policy(Policy::Required).max_entries(max_entries).max_bytes(usize::MAX)
 }
 
-impl<B: Backend> Peer for Cache<B> {
+impl<B: Backend, S: Sharing> Peer for Cache<B, S> {
     #[inline(always)]
     fn get_and_drop(&self, range: Range<usize>) {
         // SAFETY: No device ever touches the memory.
-        drop(unsafe { self.get(range, ACCESS) }.unwrap());
+        let handle = unsafe { self.get(range, ACCESS) }.unwrap();
+        // The transfer would be here, so the compiler may not fold the get into the drop.
+        // SAFETY: It is no instruction.
+        unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
+        drop(handle);
     }
 
     fn identity(&self, range: Range<usize>) -> u64 {
@@ -86,6 +91,9 @@ extern "C" {
         region: &mut *mut c_void,
     ) -> i8;
     fn ucs_rcache_region_put(rcache: *mut c_void, region: *mut c_void);
+    fn peer_ucp_create() -> *mut c_void;
+    fn peer_ucp_add(cache: *mut c_void, start: usize, end: usize);
+    fn peer_ucp_hits(cache: *mut c_void, starts: *const usize, count: usize, length: usize);
     fn peer_fabric_open() -> *mut c_void;
     fn peer_fabric_use(domain: *mut c_void, address: usize, length: usize) -> u64;
 }
@@ -162,11 +170,29 @@ impl Drop for Ucx {
     }
 }
 
+/// The hit that UCP inlines, as `ucp.c` has it.
+pub struct Ucp(*mut c_void);
+
+impl Ucp {
+    pub fn over(buffers: &[Range<usize>]) -> Self {
+        // SAFETY: The calls take only numbers, and the cache that the first returns.
+        unsafe {
+            let cache = peer_ucp_create();
+            buffers.iter().for_each(|buffer| peer_ucp_add(cache, buffer.start, buffer.end));
+            Self(cache)
+        }
+    }
+
+    /// Nanoseconds per key, the loop included.
+    pub fn hits(&self, Keys { starts, len }: &Keys) -> f64 {
+        // SAFETY: The cache is never freed, and there are that many keys.
+        cost(1, || unsafe { peer_ucp_hits(self.0, starts.as_ptr(), starts.len(), *len) })
+            / starts.len() as f64
+    }
+}
+
 /// A domain of libfabric's verbs provider. A process can have only one set of its options.
 pub struct Fabric(*mut c_void);
-
-// SAFETY: The domain does its own locking.
-unsafe impl Sync for Fabric {}
 
 impl Fabric {
     pub fn new(monitor: &str, max_entries: usize) -> Self {

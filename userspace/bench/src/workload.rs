@@ -47,8 +47,8 @@ impl Buffers {
 
 /// Made beforehand, so that the timed loop is little but the cache.
 pub struct Keys {
-    starts: Vec<usize>,
-    len: usize,
+    pub starts: Vec<usize>,
+    pub len: usize,
 }
 
 impl Keys {

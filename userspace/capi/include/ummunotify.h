@@ -10,6 +10,7 @@
  *           ummunotify_last_error() then says why. A null pointer is -EINVAL, except where a
  *           function says that it is allowed.
  * Threads   Any thread may call any function, but nothing may use an object while it is destroyed.
+ *           A deferred pthread_cancel takes effect only after a call has returned.
  * Fork      In a child, calls on the parent's objects give -EBADF, and destroying them leaves the
  *           parent alone. The child can create its own.
  * Callbacks They must return: no longjmp, and no C++ exception.
@@ -68,6 +69,21 @@ static inline bool ummunotify_changed(const ummunotify_monitor *monitor) {
 #define UMMUNOTIFY_ACCESS_REMOTE_ATOMIC 16
 
 /**
+ * There was just one change, and the range describes it. Otherwise the range is the whole watch.
+ */
+#define UMMUNOTIFY_CHANGE_EXACT 1
+
+/**
+ * A mapping was removed.
+ */
+#define UMMUNOTIFY_CHANGE_UNMAPPED 2
+
+/**
+ * Pages changed in another way.
+ */
+#define UMMUNOTIFY_CHANGE_REPLACED 4
+
+/**
  * Take the policy from UMMUNOTIFY_CACHE, or else use AUTO.
  */
 #define UMMUNOTIFY_POLICY_DEFAULT 0
@@ -93,19 +109,21 @@ static inline bool ummunotify_changed(const ummunotify_monitor *monitor) {
 #define UMMUNOTIFY_CACHE_REAPER 1
 
 /**
- * There was just one change, and the range describes it. Otherwise the range is the whole watch.
+ * Only the thread that creates the cache uses it and its handles, which makes hits faster. Such a
+ * cache cannot have a reaper.
  */
-#define UMMUNOTIFY_CHANGE_EXACT 1
+#define UMMUNOTIFY_CACHE_ONE_THREAD 2
 
 /**
- * A mapping was removed.
+ * Never register one range for a request and the idle entries that it largely overlaps.
  */
-#define UMMUNOTIFY_CHANGE_UNMAPPED 2
+#define UMMUNOTIFY_CACHE_NO_MERGING 4
 
 /**
- * Pages changed in another way.
+ * Check each hit against the page frames, and fail with -ESTALE if they have changed. It is for
+ * tests, since it is slow and needs CAP_SYS_ADMIN.
  */
-#define UMMUNOTIFY_CHANGE_REPLACED 4
+#define UMMUNOTIFY_CACHE_CHECK 8
 
 /**
  * Keeps registrations for reuse. Once a call that replaces memory has returned, no thread's get
@@ -128,65 +146,6 @@ typedef struct ummunotify_handle ummunotify_handle;
  * pinning, and drain before each lookup.
  */
 typedef struct ummunotify_hooks ummunotify_hooks;
-
-/**
- * Pins memory for a device.
- *
- * The callbacks run under no lock of the cache, on any thread that uses it or puts a handle,
- * and perhaps at the same time.
- */
-typedef struct ummunotify_backend {
-  /**
-   * Registers a page-aligned range, which may be wider than what was asked for, and stores
-   * whatever stands for it in `region`. Returns 0 or an errno value, of either sign. ENOMEM
-   * makes the cache evict idle entries and try again.
-   */
-  int (*register_region)(void *context, void *address, size_t length, uint32_t access, void **region);
-  /**
-   * Called exactly once for each region.
-   */
-  void (*deregister_region)(void *context, void *region);
-  /**
-   * It must stay valid until the cache is destroyed and its last handle is put.
-   */
-  void *context;
-  /**
-   * Set it if `register_region` always fails on memory that is not mapped, as pinning does.
-   * That spares each miss a system call.
-   */
-  bool rejects_unmapped;
-} ummunotify_backend;
-
-/**
- * The options of a cache. Zero it first: 0 means the default.
- */
-typedef struct ummunotify_cache_options {
-  /**
-   * A `UMMUNOTIFY_POLICY_*` value.
-   */
-  uint32_t policy;
-  /**
-   * `UMMUNOTIFY_CACHE_*` bits.
-   */
-  uint32_t flags;
-  /**
-   * The default is UMMUNOTIFY_MAX_ENTRIES, or else 65,536.
-   */
-  size_t max_entries;
-  /**
-   * The default is UMMUNOTIFY_MAX_BYTES, or else three quarters of RLIMIT_MEMLOCK, up to a
-   * quarter of the machine's memory.
-   */
-  size_t max_bytes;
-  /**
-   * Widens registrations to multiples of this power of two, from 4 KiB to 32 MiB.
-   */
-  size_t alignment;
-  /**
-   * Must be zero.
-   */
-  uint64_t reserved[4];
-} ummunotify_cache_options;
 
 /**
  * A cache's counts since it was created, and its present size.
@@ -243,6 +202,66 @@ typedef struct ummunotify_stats {
 } ummunotify_stats;
 
 /**
+ * Pins memory for a device.
+ *
+ * The callbacks run under no lock of the cache, on any thread that uses it or puts a handle,
+ * and perhaps at the same time. When such a thread's get on another cache needs memory,
+ * `deregister_region` can run inside that call.
+ */
+typedef struct ummunotify_backend {
+  /**
+   * Registers a page-aligned range, which may be wider than what was asked for, and stores
+   * whatever stands for it in `region`. Returns 0 or an errno value, of either sign. ENOMEM
+   * makes the cache evict idle entries and try again.
+   */
+  int (*register_region)(void *context, void *address, size_t length, uint32_t access, void **region);
+  /**
+   * Called exactly once for each region.
+   */
+  void (*deregister_region)(void *context, void *region);
+  /**
+   * It must stay valid until the cache is destroyed and its last handle is put.
+   */
+  void *context;
+  /**
+   * Set it if `register_region` always fails on memory that is not mapped, as pinning does.
+   * That spares each miss a system call.
+   */
+  bool rejects_unmapped;
+} ummunotify_backend;
+
+/**
+ * The options of a cache. Zero it first: 0 means the default.
+ */
+typedef struct ummunotify_cache_options {
+  /**
+   * A `UMMUNOTIFY_POLICY_*` value.
+   */
+  uint32_t policy;
+  /**
+   * `UMMUNOTIFY_CACHE_*` bits.
+   */
+  uint32_t flags;
+  /**
+   * The default is UMMUNOTIFY_MAX_ENTRIES, or else 65,536.
+   */
+  size_t max_entries;
+  /**
+   * The default is UMMUNOTIFY_MAX_BYTES, or else a budget that the process's caches share.
+   * It allows for RLIMIT_MEMLOCK, the cgroup and the other ranks on the node.
+   */
+  size_t max_bytes;
+  /**
+   * Widens registrations to multiples of this power of two, from 4 KiB to 32 MiB.
+   */
+  size_t alignment;
+  /**
+   * Must be zero.
+   */
+  uint64_t reserved[4];
+} ummunotify_cache_options;
+
+/**
  * Says that pages of a watched range may have changed.
  */
 typedef struct ummunotify_change {
@@ -286,16 +305,6 @@ const char *ummunotify_version(void);
 const char *ummunotify_last_error(void);
 
 /**
- * Creates a cache. `backend` is copied. `options` may be null.
- *
- * Errors: -EINVAL for a bad option or environment variable; under the REQUIRED policy, whatever
- * prevents caching.
- */
-int ummunotify_cache_create(const struct ummunotify_backend *backend,
-                            const struct ummunotify_cache_options *options,
-                            struct ummunotify_cache **out);
-
-/**
  * Deregisters every region that no handle holds, and frees the cache. Null is allowed.
  */
 void ummunotify_cache_destroy(struct ummunotify_cache *cache);
@@ -317,6 +326,45 @@ int ummunotify_cache_get(const struct ummunotify_cache *cache,
                          struct ummunotify_handle **out);
 
 /**
+ * The first step of a get, which the inline code below calls. It returns the handle for most
+ * hits, and otherwise null.
+ *
+ * # Safety
+ *
+ * As for a get, and `cache` must not be null.
+ */
+struct ummunotify_handle *ummunotify_cache_hit(const struct ummunotify_cache *cache,
+                                               const void *address,
+                                               size_t length,
+                                               uint32_t access);
+
+/**
+ * Like a get, but an empty buffer is no error, and may be null.
+ *
+ * # Safety
+ *
+ * As for a get.
+ */
+int ummunotify_cache_get_buffer(const struct ummunotify_cache *cache,
+                                const void *address,
+                                size_t length,
+                                uint32_t access,
+                                struct ummunotify_handle **out);
+
+/**
+ * Like a get, but it makes a registration of its own, which ends with its last put.
+ *
+ * # Safety
+ *
+ * As for a get.
+ */
+int ummunotify_cache_get_uncached(const struct ummunotify_cache *cache,
+                                  const void *address,
+                                  size_t length,
+                                  uint32_t access,
+                                  struct ummunotify_handle **out);
+
+/**
  * Drops every entry that overlaps the range. One in use is deregistered at its last put.
  */
 int ummunotify_cache_invalidate(const struct ummunotify_cache *cache,
@@ -329,7 +377,8 @@ int ummunotify_cache_invalidate(const struct ummunotify_cache *cache,
 int ummunotify_cache_flush(const struct ummunotify_cache *cache);
 
 /**
- * Drops the entries whose memory has changed. Every get does this too.
+ * Drops the entries whose memory has changed. Every get does this too, and unlike a get, this
+ * makes a system call even when there is nothing to do.
  */
 int ummunotify_cache_drain(const struct ummunotify_cache *cache);
 
@@ -351,7 +400,53 @@ int ummunotify_cache_fd(const struct ummunotify_cache *cache);
 int ummunotify_cache_stats(const struct ummunotify_cache *cache, struct ummunotify_stats *out);
 
 /**
- * What `register_region` stored for this registration, or null for a null handle.
+ * Creates a cache. `backend` is copied. `options` may be null, here and below.
+ *
+ * Errors: -EINVAL for a bad option or environment variable; under the REQUIRED policy, whatever
+ * prevents caching.
+ */
+int ummunotify_cache_create(const struct ummunotify_backend *backend,
+                            const struct ummunotify_cache_options *options,
+                            struct ummunotify_cache **out);
+
+/**
+ * The same for a backend that registers at most `max_length` bytes at once. The cache widens
+ * nothing beyond that, and a longer get fails with -E2BIG.
+ */
+int ummunotify_cache_create_limited(const struct ummunotify_backend *backend,
+                                    size_t max_length,
+                                    const struct ummunotify_cache_options *options,
+                                    struct ummunotify_cache **out);
+
+/**
+ * Creates a cache whose regions are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
+ *
+ * Each get's access becomes IBV_ACCESS_ bits, and `extra_flags` is added to those, as for
+ * IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get, and not here.
+ *
+ * # Safety
+ *
+ * `pd` must outlive the cache and its handles.
+ */
+int ummunotify_cache_create_verbs(void *pd,
+                                  uint32_t extra_flags,
+                                  const struct ummunotify_cache_options *options,
+                                  struct ummunotify_cache **out);
+
+/**
+ * Creates a cache of attachments: windows onto another process's memory, as XPMEM maps them.
+ *
+ * The addresses are that peer's, and end at `peer_end`. Nothing is watched, the device is not
+ * needed, and only `max_bytes` limits the bytes. The alignment is 8 MiB by default.
+ */
+int ummunotify_cache_create_attachments(const struct ummunotify_backend *backend,
+                                        size_t peer_end,
+                                        const struct ummunotify_cache_options *options,
+                                        struct ummunotify_cache **out);
+
+/**
+ * What `register_region` stored for this registration, or its `struct ibv_mr *`. It is null for a
+ * null handle.
  *
  * # Safety
  *
@@ -505,3 +600,42 @@ int ummunotify_monitor_fd(const ummunotify_monitor *monitor);
 #endif  // __cplusplus
 
 #endif  /* UMMUNOTIFY_H */
+
+#ifndef UMMUNOTIFY_H_INLINE
+#define UMMUNOTIFY_H_INLINE
+
+/* These do the same as the functions. With UMMUNOTIFY_CACHE_ONE_THREAD, a hit is then one call. */
+
+static inline int ummunotify_cache_get_inline(const ummunotify_cache *cache, const void *address,
+                                              size_t length, uint32_t access,
+                                              ummunotify_handle **out) {
+  ummunotify_handle *hit = cache && out ? ummunotify_cache_hit(cache, address, length, access) : 0;
+
+  if (__builtin_expect(!hit, 0))
+    return ummunotify_cache_get(cache, address, length, access, out);
+  *out = hit;
+  return 0;
+}
+
+static inline void *ummunotify_handle_region_inline(const ummunotify_handle *handle) {
+  if (__builtin_expect((uintptr_t)handle & 1, 1))
+    return *(void *const *)((uintptr_t)handle + 39);
+  return ummunotify_handle_region(handle);
+}
+
+static inline void ummunotify_handle_put_inline(ummunotify_handle *handle) {
+  uint64_t *count = (uint64_t *)((uintptr_t)handle + 7);
+
+  if (__builtin_expect((uintptr_t)handle & 1, 1)) {
+    if (__builtin_expect(--*count != 0, 1))
+      return;
+    *count = 1;
+  }
+  ummunotify_handle_put(handle);
+}
+
+#define ummunotify_cache_get(...) ummunotify_cache_get_inline(__VA_ARGS__)
+#define ummunotify_handle_region(...) ummunotify_handle_region_inline(__VA_ARGS__)
+#define ummunotify_handle_put(...) ummunotify_handle_put_inline(__VA_ARGS__)
+
+#endif

@@ -1,12 +1,16 @@
-//! A backend made of two C callbacks.
+//! The backends: two C callbacks, or libibverbs.
 
 use crate::boundary::{required, Context, Result};
 use std::{
     ffi::{c_int, c_void},
     io,
+    mem::ManuallyDrop,
     ops::Range,
 };
-use ummunotify::{Access, Backend};
+use ummunotify::{
+    backend::raw_verbs::{MemoryRegion, RawVerbs},
+    uncancelled, Access, Backend,
+};
 
 /// The local device reads the memory, as for a send. No access bit implies another.
 pub const UMMUNOTIFY_ACCESS_READ: u32 = 1;
@@ -31,7 +35,8 @@ const _: () = assert!(
 /// Pins memory for a device.
 ///
 /// The callbacks run under no lock of the cache, on any thread that uses it or puts a handle,
-/// and perhaps at the same time.
+/// and perhaps at the same time. When such a thread's get on another cache needs memory,
+/// `deregister_region` can run inside that call.
 #[repr(C)]
 pub struct CBackend {
     /// Registers a page-aligned range, which may be wider than what was asked for, and stores
@@ -58,50 +63,103 @@ pub struct CBackend {
 type Register = extern "C" fn(*mut c_void, *mut c_void, usize, u32, &mut *mut c_void) -> c_int;
 type Deregister = extern "C" fn(*mut c_void, *mut c_void);
 
-/// A [`CBackend`] that has been checked.
-pub(crate) struct Callbacks {
-    register: Register,
-    deregister: Deregister,
-    context: Context,
-    rejects_unmapped: bool,
+/// The backend of every C cache.
+pub(crate) struct Pinner {
+    way: Way,
+    max_len: usize,
 }
 
-impl Callbacks {
-    pub(crate) fn new(backend: &CBackend) -> Result<Self> {
-        Ok(Self {
+enum Way {
+    Callbacks {
+        register: Register,
+        deregister: Deregister,
+        context: Context,
+        rejects_unmapped: bool,
+    },
+    Verbs(RawVerbs),
+}
+
+impl Pinner {
+    pub(crate) fn callbacks(backend: Option<&CBackend>, max_len: usize) -> Result<Self> {
+        let backend = required(backend, "backend")?;
+        let way = Way::Callbacks {
             register: required(backend.register_region, "register_region")?,
             deregister: required(backend.deregister_region, "deregister_region")?,
             context: Context::new(backend.context),
             rejects_unmapped: backend.rejects_unmapped,
-        })
+        };
+        Ok(Self { way, max_len })
+    }
+
+    pub(crate) fn verbs(verbs: RawVerbs) -> Self {
+        Self { way: Way::Verbs(verbs), max_len: usize::MAX }
     }
 }
 
+/// The header's inline code reads `value`, so its place is part of the ABI.
+#[repr(C)]
 pub(crate) struct Region {
     pub(crate) value: Context,
-    deregister: Deregister,
-    context: Context,
+    owner: ManuallyDrop<Owner>,
+}
+
+enum Owner {
+    Callbacks(Deregister, Context),
+    Verbs(MemoryRegion),
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        (self.deregister)(self.context.get(), self.value.get());
+        // SAFETY: The field is not used again.
+        let owner = unsafe { ManuallyDrop::take(&mut self.owner) };
+        // A put and a hit are too short to put off a cancellation themselves, and can end here.
+        uncancelled(|| match owner {
+            Owner::Callbacks(deregister, context) => deregister(context.get(), self.value.get()),
+            Owner::Verbs(region) => drop(region),
+        });
     }
 }
 
-impl Backend for Callbacks {
+impl Backend for Pinner {
     type Region = Region;
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
-        let Self { register, deregister, context, .. } = *self;
-        let (address, mut value) = (range.start as *mut c_void, std::ptr::null_mut());
-        match register(context.get(), address, range.len(), access.bits().into(), &mut value) {
-            0 => Ok(Region { value: Context::new(value), deregister, context }),
-            errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
-        }
+        let (value, owner) = match self.way {
+            Way::Callbacks { register, deregister, context, .. } => {
+                let (address, mut value) = (range.start as *mut c_void, std::ptr::null_mut());
+                match register(
+                    context.get(),
+                    address,
+                    range.len(),
+                    access.bits().into(),
+                    &mut value,
+                ) {
+                    0 => (value, Owner::Callbacks(deregister, context)),
+                    errno => return Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+                }
+            }
+            Way::Verbs(ref verbs) => {
+                // SAFETY: Our caller makes the same promise.
+                let region = unsafe { verbs.register(range, access) }?;
+                (region.as_ptr(), Owner::Verbs(region))
+            }
+        };
+        Ok(Region { value: Context::new(value), owner: ManuallyDrop::new(owner) })
+    }
+
+    fn max_len(&self) -> usize {
+        self.max_len
+    }
+
+    /// The header promises that callbacks run only on threads that use their cache.
+    fn releases_on_any_thread(&self) -> bool {
+        matches!(self.way, Way::Verbs(_))
     }
 
     fn rejects_unmapped(&self) -> bool {
-        self.rejects_unmapped
+        match &self.way {
+            Way::Callbacks { rejects_unmapped, .. } => *rejects_unmapped,
+            Way::Verbs(verbs) => verbs.rejects_unmapped(),
+        }
     }
 }

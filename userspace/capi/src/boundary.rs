@@ -1,4 +1,4 @@
-//! Turns errors and panics into an errno value and a message.
+//! Turns errors and panics into an errno value and a message, and puts off `pthread_cancel`.
 
 use std::{
     cell::Cell,
@@ -9,7 +9,7 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
     panic::{catch_unwind, AssertUnwindSafe},
 };
-use ummunotify::Error;
+use ummunotify::{uncancelled, Error};
 
 thread_local! {
     /// It has no destructor, so it works while a thread exits, and after `dlclose`.
@@ -58,7 +58,8 @@ pub(crate) fn value(body: impl FnOnce() -> Result<c_int>) -> c_int {
         let message = "a bug in libummunotify: see the panic message on standard error".into();
         Err(Failure { errno: libc::ENOTRECOVERABLE, message })
     };
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked).unwrap_or_else(Failure::report)
+    let result = uncancelled(|| catch_unwind(AssertUnwindSafe(body)));
+    result.unwrap_or_else(panicked).unwrap_or_else(Failure::report)
 }
 
 /// Runs the body of a function that returns 0, or a negative errno.
@@ -70,7 +71,7 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
 /// Runs a destructor.
 #[inline(always)]
 pub(crate) fn destroy<T>(object: T) {
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(object)));
+    let _ = uncancelled(|| catch_unwind(AssertUnwindSafe(|| drop(object))));
 }
 
 #[inline]
@@ -105,6 +106,7 @@ pub(crate) fn descriptor(fd: Option<BorrowedFd<'_>>, reason: Option<&Error>) -> 
 
 /// The pointer that a caller wants handed back to its callbacks.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(crate) struct Context(*mut c_void);
 
 // SAFETY: We never look behind it, and the header says that callbacks run on any thread.

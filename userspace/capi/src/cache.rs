@@ -1,75 +1,34 @@
-//! The registration cache.
+//! Using a cache.
 
 use crate::{
-    backend::{CBackend, Callbacks},
-    boundary::{create, descriptor, destroy, range, required, status, value, Failure, Result},
-    handle::CHandle,
+    backend::Pinner,
+    boundary::{create, descriptor, destroy, range, required, status, value, Failure},
+    handle::{self, CHandle},
 };
 use std::{
     ffi::{c_int, c_void},
     mem::MaybeUninit,
+    ptr::null_mut,
 };
-use ummunotify::{Access, Builder, Cache, Error, Handle, Mode, Policy};
-
-/// Take the policy from UMMUNOTIFY_CACHE, or else use AUTO.
-pub const UMMUNOTIFY_POLICY_DEFAULT: u32 = 0;
-/// Cache if the device is there. Otherwise register for each get.
-pub const UMMUNOTIFY_POLICY_AUTO: u32 = 1;
-/// Cache, or fail to create.
-pub const UMMUNOTIFY_POLICY_REQUIRED: u32 = 2;
-/// Register for each get.
-pub const UMMUNOTIFY_POLICY_OFF: u32 = 3;
-
-/// Start a thread that releases the pins of freed memory while nobody calls the cache.
-pub const UMMUNOTIFY_CACHE_REAPER: u32 = 1;
+use ummunotify::{Access, Cache, Error, LocalCache, Mode};
 
 /// Keeps registrations for reuse. Once a call that replaces memory has returned, no thread's get
 /// returns the old registration. GPU memory is out of scope.
-pub struct CCache(Cache<Callbacks>);
+pub struct CCache(pub(crate) Kind);
 
-/// The options of a cache. Zero it first: 0 means the default.
-#[repr(C)]
-#[derive(Default)]
-pub struct Options {
-    /// A `UMMUNOTIFY_POLICY_*` value.
-    pub policy: u32,
-    /// `UMMUNOTIFY_CACHE_*` bits.
-    pub flags: u32,
-    /// The default is UMMUNOTIFY_MAX_ENTRIES, or else 65,536.
-    pub max_entries: usize,
-    /// The default is UMMUNOTIFY_MAX_BYTES, or else three quarters of RLIMIT_MEMLOCK, up to a
-    /// quarter of the machine's memory.
-    pub max_bytes: usize,
-    /// Widens registrations to multiples of this power of two, from 4 KiB to 32 MiB.
-    pub alignment: usize,
-    /// Must be zero.
-    pub reserved: [u64; 4],
+pub(crate) enum Kind {
+    Local(LocalCache<Pinner>),
+    Shared(Cache<Pinner>),
 }
 
-impl Options {
-    fn apply(&self, builder: Builder<Callbacks>) -> Result<Builder<Callbacks>> {
-        if self.flags & !UMMUNOTIFY_CACHE_REAPER != 0 || self.reserved != [0; 4] {
-            let message = "the options have an unknown flag, or a reserved field that is not 0";
-            return Err(Failure::invalid(message.into()));
+/// Evaluates `$body` with `$cache` as either kind.
+macro_rules! either {
+    ($outer:expr, |$cache:ident| $body:expr) => {
+        match &$outer.0 {
+            Kind::Local($cache) => $body,
+            Kind::Shared($cache) => $body,
         }
-        let mut builder = match self.policy {
-            UMMUNOTIFY_POLICY_DEFAULT => builder,
-            UMMUNOTIFY_POLICY_AUTO => builder.policy(Policy::Auto),
-            UMMUNOTIFY_POLICY_REQUIRED => builder.policy(Policy::Required),
-            UMMUNOTIFY_POLICY_OFF => builder.policy(Policy::Off),
-            other => return Err(Failure::invalid(format!("{other} is not a policy"))),
-        };
-        if self.max_entries != 0 {
-            builder = builder.max_entries(self.max_entries);
-        }
-        if self.max_bytes != 0 {
-            builder = builder.max_bytes(self.max_bytes);
-        }
-        if self.alignment != 0 {
-            builder = builder.alignment(self.alignment);
-        }
-        Ok(builder.reaper(self.flags & UMMUNOTIFY_CACHE_REAPER != 0))
-    }
+    };
 }
 
 /// A cache's counts since it was created, and its present size.
@@ -103,28 +62,11 @@ pub struct CStats {
 
 impl CCache {
     fn why_uncached(&self) -> Option<&Error> {
-        match self.0.mode() {
+        match either!(self, |cache| cache.mode()) {
             Mode::Cached => None,
             Mode::Uncached(reason) => Some(reason),
         }
     }
-}
-
-/// Creates a cache. `backend` is copied. `options` may be null.
-///
-/// Errors: -EINVAL for a bad option or environment variable; under the REQUIRED policy, whatever
-/// prevents caching.
-#[no_mangle]
-pub extern "C" fn ummunotify_cache_create(
-    backend: Option<&CBackend>,
-    options: Option<&Options>,
-    out: Option<&mut MaybeUninit<*mut CCache>>,
-) -> c_int {
-    create(out, || {
-        let builder = Cache::builder(Callbacks::new(required(backend, "backend")?)?);
-        let cache = options.unwrap_or(&Options::default()).apply(builder)?.build()?;
-        Ok(Box::into_raw(Box::new(CCache(cache))))
-    })
 }
 
 /// Deregisters every region that no handle holds, and frees the cache. Null is allowed.
@@ -147,15 +89,122 @@ pub unsafe extern "C" fn ummunotify_cache_get(
     address: *const c_void,
     length: usize,
     access: u32,
+    mut out: Option<&mut MaybeUninit<*mut CHandle>>,
+) -> c_int {
+    // SAFETY: Our caller makes the same promise.
+    unsafe {
+        if let (Some(cache), Some(out)) = (cache, &mut out) {
+            if !out.write(ummunotify_cache_hit(cache, address, length, access)).is_null() {
+                return 0;
+            }
+        }
+        create(out, || {
+            let (access, cache, range) =
+                (access_from(access)?, required(cache, "cache")?, range(address, length)?);
+            Ok(match &cache.0 {
+                Kind::Local(cache) => handle::local(cache.get(range, access)?),
+                Kind::Shared(cache) => handle::shared(cache.get(range, access)?),
+            })
+        })
+    }
+}
+
+/// The first step of a get, which the inline code below calls. It returns the handle for most
+/// hits, and otherwise null.
+///
+/// # Safety
+///
+/// As for a get, and `cache` must not be null.
+#[no_mangle]
+pub unsafe extern "C" fn ummunotify_cache_hit(
+    cache: &CCache,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+) -> *mut CHandle {
+    let range = address as usize..(address as usize).wrapping_add(length);
+    // SAFETY: Our caller makes the same promise.
+    unsafe {
+        match &cache.0 {
+            Kind::Local(cache) => cache.quick_hit(range, access).map_or(null_mut(), handle::local),
+            Kind::Shared(cache) => shared_hit(cache, range.start, range.end, access),
+        }
+    }
+}
+
+/// It is apart so that a hit in a cache for one thread needs no stack frame.
+///
+/// # Safety
+///
+/// As for a get.
+#[inline(never)]
+unsafe extern "C" fn shared_hit(
+    cache: &Cache<Pinner>,
+    start: usize,
+    end: usize,
+    access: u32,
+) -> *mut CHandle {
+    // SAFETY: Our caller makes the same promise.
+    unsafe { cache.quick_hit(start..end, access) }.map_or(null_mut(), handle::shared)
+}
+
+fn access_from(bits: u32) -> Result<Access, Failure> {
+    let unknown = || Failure::invalid(format!("the access {bits:#x} has an unknown bit"));
+    u8::try_from(bits).ok().and_then(Access::from_bits).ok_or_else(unknown)
+}
+
+/// Like a get, but an empty buffer is no error, and may be null.
+///
+/// # Safety
+///
+/// As for a get.
+#[no_mangle]
+pub unsafe extern "C" fn ummunotify_cache_get_buffer(
+    cache: Option<&CCache>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
     out: Option<&mut MaybeUninit<*mut CHandle>>,
 ) -> c_int {
-    create(out, || {
-        let unknown = || Failure::invalid(format!("the access {access:#x} has an unknown bit"));
-        let access = u8::try_from(access).ok().and_then(Access::from_bits).ok_or_else(unknown)?;
-        let (cache, range) = (required(cache, "cache")?, range(address, length)?);
-        // SAFETY: Our caller makes the same promise.
-        let handle = unsafe { cache.0.get(range, access) }?;
-        Ok(Handle::into_raw(handle).cast().as_ptr())
+    // SAFETY: Our caller makes the same promise.
+    unsafe {
+        if length != 0 {
+            return ummunotify_cache_get(cache, address, length, access, out);
+        }
+        create(out, || {
+            Ok(match &required(cache, "cache")?.0 {
+                Kind::Local(cache) => {
+                    handle::local(cache.get_at(address, 0, access_from(access)?)?)
+                }
+                Kind::Shared(cache) => {
+                    handle::shared(cache.get_at(address, 0, access_from(access)?)?)
+                }
+            })
+        })
+    }
+}
+
+/// Like a get, but it makes a registration of its own, which ends with its last put.
+///
+/// # Safety
+///
+/// As for a get.
+#[no_mangle]
+pub unsafe extern "C" fn ummunotify_cache_get_uncached(
+    cache: Option<&CCache>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<*mut CHandle>>,
+) -> c_int {
+    // SAFETY: Our caller makes the same promise.
+    create(out, || unsafe {
+        let (access, cache, range) =
+            (access_from(access)?, required(cache, "cache")?, range(address, length)?);
+        Ok(match &cache.0 {
+            Kind::Local(cache) => handle::local(cache.get_uncached(range, access)?),
+            Kind::Shared(cache) => handle::shared(cache.get_uncached(range, access)?),
+        })
     })
 }
 
@@ -166,19 +215,22 @@ pub extern "C" fn ummunotify_cache_invalidate(
     address: *const c_void,
     length: usize,
 ) -> c_int {
-    status(|| Ok(required(cache, "cache")?.0.invalidate(range(address, length)?)?))
+    status(|| {
+        Ok(either!(required(cache, "cache")?, |cache| cache.invalidate(range(address, length)?))?)
+    })
 }
 
 /// Drops every entry. One in use is deregistered at its last put.
 #[no_mangle]
 pub extern "C" fn ummunotify_cache_flush(cache: Option<&CCache>) -> c_int {
-    status(|| Ok(required(cache, "cache")?.0.flush()?))
+    status(|| Ok(either!(required(cache, "cache")?, |cache| cache.flush())?))
 }
 
-/// Drops the entries whose memory has changed. Every get does this too.
+/// Drops the entries whose memory has changed. Every get does this too, and unlike a get, this
+/// makes a system call even when there is nothing to do.
 #[no_mangle]
 pub extern "C" fn ummunotify_cache_drain(cache: Option<&CCache>) -> c_int {
-    status(|| Ok(required(cache, "cache")?.0.drain()?))
+    status(|| Ok(either!(required(cache, "cache")?, |cache| cache.drain())?))
 }
 
 /// Returns 0 if it is caching. Otherwise it registers for each get, and the error says why.
@@ -194,7 +246,7 @@ pub extern "C" fn ummunotify_cache_mode(cache: Option<&CCache>) -> c_int {
 pub extern "C" fn ummunotify_cache_fd(cache: Option<&CCache>) -> c_int {
     value(|| {
         let cache = required(cache, "cache")?;
-        descriptor(cache.0.fd(), cache.why_uncached())
+        descriptor(either!(cache, |cache| cache.fd()), cache.why_uncached())
     })
 }
 
@@ -209,7 +261,7 @@ pub extern "C" fn ummunotify_cache_stats(
         if let Some(forked @ Error::Forked) = cache.why_uncached() {
             return Err(forked.into());
         }
-        let stats = cache.0.stats();
+        let stats = either!(cache, |cache| cache.stats());
         required(out, "out")?.write(CStats {
             hits: stats.hits,
             misses: stats.misses,

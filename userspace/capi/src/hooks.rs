@@ -86,6 +86,9 @@ pub extern "C" fn ummunotify_hooks_unsubscribe(hooks: Option<&CHooks>, id: u64) 
 /// With nothing to tell, it makes no system call and takes no lock.
 #[no_mangle]
 pub extern "C" fn ummunotify_hooks_drain(hooks: Option<&CHooks>) -> c_int {
+    if hooks.is_some_and(|hooks| !hooks.0.changed()) {
+        return 0;
+    }
     status(|| Ok(required(hooks, "hooks")?.0.drain()?))
 }
 

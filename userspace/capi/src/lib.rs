@@ -7,6 +7,7 @@ pub mod backend;
 mod boundary;
 mod cache;
 mod change;
+pub mod create;
 mod handle;
 mod hooks;
 mod monitor;

@@ -59,7 +59,8 @@ pub extern "C" fn ummunotify_monitor_deregister(monitor: Option<&CMonitor>, cook
 /// `ummunotify_changed` as a function, for other languages. Returns 1 or 0.
 #[no_mangle]
 pub extern "C" fn ummunotify_monitor_changed(monitor: Option<&CMonitor>) -> c_int {
-    value(|| Ok(required(monitor, "monitor")?.inner.changed().into()))
+    let changed = monitor.map(|monitor| monitor.inner.changed().into());
+    changed.unwrap_or_else(|| value(|| required(None, "monitor")))
 }
 
 /// Calls `callback` for every pending change, after any other thread's call has finished.

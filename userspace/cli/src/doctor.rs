@@ -4,7 +4,7 @@ use crate::{kernel, stacks};
 use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
 use serde::Serialize;
 use std::{fmt, fs, os::fd::AsRawFd, os::unix::fs::MetadataExt};
-use ummunotify::{Error, Monitor, DEVICE_PATH};
+use ummunotify::{Error, Monitor, Policy, DEVICE_PATH};
 use ummunotify_preload::releases::series_of;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -69,6 +69,8 @@ pub fn examine() -> Report {
             "round-trip",
             monitor.as_ref().map_or_else(|_| skip("needs the device"), check_round_trip),
         ),
+        ("settings", check_settings()),
+        ("io_uring", check_io_uring()),
     ];
     let checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
     let healthy = checks.iter().all(|check| check.finding.status != Verdict::Fail);
@@ -162,6 +164,26 @@ fn check_memlock() -> Finding {
         }
         Ok(bytes) => ok(format!("{} MiB", bytes >> 20)),
         Err(errno) => warn(format!("cannot read the limit: {errno}"), "check it with `ulimit -l`"),
+    }
+}
+
+fn check_settings() -> Finding {
+    match ummunotify::check_environment().and_then(|()| Policy::from_environment()) {
+        Ok(Policy::Off) => warn("UMMUNOTIFY_CACHE turns caching and protection off", "unset it"),
+        Ok(_) => ok("the UMMUNOTIFY_ variables make sense"),
+        Err(error) => fail(error, "correct the variable, or unset it"),
+    }
+}
+
+/// RDMA does without it, so its absence is no failure.
+fn check_io_uring() -> Finding {
+    match io_uring::IoUring::new(1) {
+        Ok(_) => ok("a ring can be made"),
+        Err(error) => warn(
+            format!("no ring can be made, so the io_uring backend cannot work: {error}"),
+            "if a job needs it, allow it in the container's seccomp profile (Docker blocks it by \
+             default), and check the sysctl kernel.io_uring_disabled",
+        ),
     }
 }
 

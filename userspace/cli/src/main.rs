@@ -34,24 +34,41 @@ enum Command {
     /// Prove on this kernel that no replaced page goes unreported; exit with 1 if one does
     Selftest,
     /// List the processes that have the device open
-    Status,
+    Status {
+        /// Print metrics in Prometheus's text format
+        #[arg(long)]
+        prometheus: bool,
+    },
 }
 
 fn print(report: &(impl Display + serde::Serialize), json: bool) -> io::Result<()> {
     let text = if json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
+    write(&text)
+}
+
+fn write(text: &str) -> io::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
 }
 
+fn print_status(prometheus: bool, json: bool) -> io::Result<()> {
+    let report = status::survey()?;
+    if prometheus {
+        return write(&status::prometheus(&report).map_err(io::Error::other)?);
+    }
+    print(&report, json)
+}
+
+fn conflict(advice: &str) -> ! {
+    Arguments::command().error(clap::error::ErrorKind::ArgumentConflict, advice).exit()
+}
+
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let is_well = match command {
-        Command::Run(_) if json => {
-            let advice = "run has no --json: use --report FILE";
-            Arguments::command().error(clap::error::ErrorKind::ArgumentConflict, advice).exit()
-        }
+        Command::Run(_) if json => conflict("run has no --json: use --report FILE"),
         Command::Run(options) => return run::launch(options),
         Command::Doctor => {
             let report = doctor::examine();
@@ -61,7 +78,8 @@ fn main() -> ExitCode {
             let report = selftest::run();
             print(&report, json).map(|()| report.passed)
         }
-        Command::Status => status::survey().and_then(|report| print(&report, json)).map(|()| true),
+        Command::Status { prometheus: true } if json => conflict("choose --json or --prometheus"),
+        Command::Status { prometheus } => print_status(prometheus, json).map(|()| true),
     };
     let is_well = is_well.inspect_err(|error| eprintln!("ummunotify: {error}"));
     ExitCode::from(u8::from(!is_well.unwrap_or(false)))

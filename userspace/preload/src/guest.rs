@@ -2,15 +2,10 @@
 
 use nix::errno::Errno;
 use std::{
-    ffi::c_int,
     io::Write,
     sync::{Mutex, MutexGuard, PoisonError},
 };
-
-extern "C" {
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-}
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
+pub(crate) use ummunotify::uncancelled;
 
 /// Runs our own work so that the program notices nothing of it. `errno` is kept, and a
 /// `pthread_cancel` is put off, since it would unwind through Rust frames and abort.
@@ -18,17 +13,6 @@ pub(crate) fn politely<R>(work: impl FnOnce() -> R) -> R {
     let errno = Errno::last_raw();
     let result = uncancelled(work);
     Errno::set_raw(errno);
-    result
-}
-
-/// Puts off a `pthread_cancel` until after `work`.
-pub(crate) fn uncancelled<R>(work: impl FnOnce() -> R) -> R {
-    let mut old = 0;
-    // SAFETY: The state is valid, and so is the pointer.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old) };
-    let result = work();
-    // SAFETY: As above.
-    unsafe { pthread_setcancelstate(old, &mut old) };
     result
 }
 

@@ -147,8 +147,10 @@ impl Race {
                 }
                 Ok(pin.set(target.clone())?)
             })?);
-            let reported = monitor.changed();
-            let seen = Observation { oracle, went_stale: !pin.is_fresh()?, reported };
+            // The kernel flushes TLBs only after it has ended the invalidation. So `vmsplice` can get
+            // the shared page of zeros, which the check's own store then replaces, with an event.
+            let went_stale = !pin.is_fresh()?;
+            let seen = Observation { oracle, went_stale, reported: monitor.changed() };
             monitor.deregister(1)?;
             if seen.is_miss() || entered == ROUNDS {
                 return Ok(seen);

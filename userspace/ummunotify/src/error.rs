@@ -30,6 +30,17 @@ pub enum Error {
     LimitReached,
     /// The module's `max_files` or `max_user_regions` allows no more monitors.
     TooManyMonitors,
+    /// The range is longer than the backend's [`max_len`](crate::Backend::max_len).
+    TooLong {
+        /// The length of its pages, in bytes.
+        len: usize,
+        /// The limit.
+        max_len: usize,
+    },
+    /// Other code has closed our descriptor of the device.
+    DescriptorLost,
+    /// [Checking mode](crate::Builder::check_hits) found that this entry's pages had changed.
+    Stale(Range<usize>),
     /// The object belongs to the parent of this forked process.
     Forked,
     /// A callback tried to start a drain inside the drain that called it.
@@ -78,6 +89,9 @@ impl Error {
             Self::NotOrdinary(range) => Self::NotOrdinary(range.clone()),
             Self::LimitReached => Self::LimitReached,
             Self::TooManyMonitors => Self::TooManyMonitors,
+            &Self::TooLong { len, max_len } => Self::TooLong { len, max_len },
+            Self::DescriptorLost => Self::DescriptorLost,
+            Self::Stale(range) => Self::Stale(range.clone()),
             Self::Forked => Self::Forked,
             Self::Reentered => Self::Reentered,
             Self::Disabled(setting) => Self::Disabled(setting),
@@ -101,7 +115,9 @@ impl Error {
             Self::Unmapped(_) => libc::EFAULT,
             Self::NotOrdinary(_) => libc::ENXIO,
             Self::LimitReached | Self::TooManyMonitors => libc::ENOSPC,
-            Self::Forked => libc::EBADF,
+            Self::TooLong { .. } => libc::E2BIG,
+            Self::Stale(_) => libc::ESTALE,
+            Self::Forked | Self::DescriptorLost => libc::EBADF,
             Self::Reentered => libc::EDEADLK,
             Self::Backend(source) | Self::Os { source, .. } => {
                 source.raw_os_error().unwrap_or(match source.kind() {
@@ -155,20 +171,44 @@ impl fmt::Display for Error {
                 "the range {:#x}..{:#x} is not ordinary memory, so its changes cannot be seen",
                 range.start, range.end
             ),
+            Self::TooLong { len, max_len } => write!(
+                f,
+                "the range takes {len} bytes, and the backend registers at most {max_len}: split it"
+            ),
+            Self::DescriptorLost => f.write_str(
+                "other code has closed our descriptor of /dev/ummunotify, as close_range does: \
+                 leave it open, or make a new cache or monitor afterwards",
+            ),
+            Self::Stale(range) => write!(
+                f,
+                "the pages of {:#x}..{:#x} changed with no event: run `ummunotify selftest`",
+                range.start, range.end
+            ),
             Self::Forked => f.write_str("used after fork: the child must open one of its own"),
             Self::Reentered => f.write_str("a callback cannot drain events inside its own drain"),
             Self::Disabled(setting) => write!(f, "caching is turned off by {setting}"),
             Self::BadSetting { name, value, expected } => {
                 write!(f, "{name} is {value:?}, but must be {expected}")
             }
-            Self::Backend(source) if source.kind() == io::ErrorKind::OutOfMemory => write!(
-                f,
-                "registration failed with nothing left to evict: {source}; \
-                 drop some handles, or raise the memlock limit (ulimit -l)"
-            ),
-            Self::Backend(source) => write!(f, "registration failed: {source}"),
+            Self::Backend(source) => write!(f, "registration failed: {source}{}", advice(source)),
             Self::Os { action, source } => write!(f, "cannot {action}: {source}"),
         }
+    }
+}
+
+/// What a backend's bare errno means, given that the range is mapped and nothing idle is in the way.
+fn advice(source: &io::Error) -> &'static str {
+    match source.raw_os_error() {
+        Some(libc::ENOMEM) => "; drop some handles, or raise the memlock limit (ulimit -l)",
+        Some(libc::EFAULT) => {
+            "; the memory is mapped, but is read-only or otherwise cannot be pinned with this \
+             access (io_uring always pins for writing): make it writable, or copy the bytes"
+        }
+        Some(libc::EOPNOTSUPP) => {
+            "; the backend cannot pin this kind of memory (up to Linux 6.1, io_uring cannot pin a \
+             mapped file outside tmpfs and hugetlbfs): copy the bytes to other memory"
+        }
+        _ => "",
     }
 }
 

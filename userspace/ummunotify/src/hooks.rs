@@ -140,10 +140,16 @@ impl Hooks {
     /// the next drain repeats that event to all.
     #[inline]
     pub fn drain(&self) -> Result<()> {
-        match &self.monitor {
-            Ok(monitor) if monitor.changed() => self.process(),
-            _ => Ok(()),
+        if self.changed() {
+            return self.process();
         }
+        Ok(())
+    }
+
+    /// Whether [`drain`](Self::drain) has anything to do.
+    #[inline]
+    pub fn changed(&self) -> bool {
+        self.monitor.as_ref().is_ok_and(Monitor::changed)
     }
 
     /// Like `drain`, but always asks the device. Call it when [`fd`](Self::fd) polls readable.

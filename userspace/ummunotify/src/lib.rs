@@ -7,6 +7,7 @@
 //! | Use | When |
 //! | --- | --- |
 //! | [`Cache`] | You want `get(buffer)` to be fast and right. |
+//! | [`LocalCache`] | The same, and only one thread uses it. |
 //! | [`Hooks`] | You keep a cache of your own, and want release callbacks. |
 //! | [`Monitor`] | You want the device's events as they are. |
 //!
@@ -30,9 +31,8 @@
 //! println!("{}", cache.mode()); // Without the module it works uncached, and says why.
 //!
 //! let buffer = vec![0u8; 1 << 20];
-//! let start = buffer.as_ptr() as usize;
 //! // SAFETY: The device only reads the buffer, and is done before the handle drops.
-//! let handle = unsafe { cache.get(start..start + buffer.len(), Access::READ)? };
+//! let handle = unsafe { cache.get_slice(&buffer, Access::READ)? };
 //! assert_eq!(handle.key, 7);
 //! # Ok::<(), ummunotify::Error>(())
 //! ```
@@ -41,8 +41,8 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
-//! | `io-uring` | `backend::io_uring::FixedBuffers` |
-//! | `verbs` | `backend::verbs::Verbs`; building it needs cmake and libclang |
+//! | `io-uring` | `backend::io_uring::{FixedBuffers, RingSlots}` |
+//! | `verbs` | `backend::verbs::Verbs`, over `sideway`, which needs cmake and libclang. [`backend::raw_verbs`] needs neither. |
 //! | `simulator` | `Simulator`, a stand-in for the device in tests |
 //!
 //! # Limits
@@ -51,8 +51,14 @@
 //! child. GPU memory is out of scope. The crate never patches libc, and starts no thread unless
 //! asked.
 
+// Elsewhere a 64-bit load may be a compare-and-swap, which faults on the read-only counter.
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("the ummunotify crate needs 64-bit Linux");
+
 pub mod backend;
 mod cache;
+mod cancel;
+mod descriptor;
 mod error;
 mod hooks;
 mod memory;
@@ -64,9 +70,11 @@ mod sync;
 
 pub use backend::{Access, Backend};
 pub use cache::{
-    stats_requested, switch_from_environment, Builder, Cache, Handle, Invalidations, Mode, Policy,
-    Stats,
+    check_environment, stats_requested, switch_from_environment, AnyThread, Builder, Cache, Handle,
+    Invalidations, LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
 };
+#[doc(hidden)]
+pub use cancel::uncancelled;
 pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
 pub use monitor::{device::DEVICE_PATH, Event, Monitor, WatchOptions};

@@ -1,4 +1,4 @@
-//! Pages: their size, whether they are mapped, and the two that a monitor maps.
+//! Pages: their size, whether they are mapped, and those that we map ourselves.
 
 use crate::{
     sync::atomic::{AtomicU64, Ordering},
@@ -7,6 +7,7 @@ use crate::{
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use std::{
     ffi::c_void,
+    mem::{ManuallyDrop, MaybeUninit},
     num::NonZeroUsize,
     ops::{Deref, Range},
     os::fd::BorrowedFd,
@@ -19,76 +20,124 @@ pub(crate) fn page_size() -> usize {
 }
 
 /// Widens `range` to multiples of `alignment`, a power of two, unless that overflows.
+#[inline]
 pub(crate) fn align_out(range: &Range<usize>, alignment: usize) -> Option<Range<usize>> {
     let mask = alignment - 1;
     Some(range.start & !mask..range.end.checked_add(mask)? & !mask)
 }
 
+#[inline]
+pub(crate) fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
+#[inline]
+pub(crate) fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
 /// Whether all of the page-aligned `range` is mapped.
+///
+/// `msync` would be cheaper, but valgrind takes it for a read of every byte.
 pub(crate) fn is_mapped(range: &Range<usize>) -> bool {
-    // SAFETY: On Linux, `MS_ASYNC` only checks the range.
-    let status = unsafe { libc::msync(range.start as *mut c_void, range.len(), libc::MS_ASYNC) };
-    status == 0 || nix::errno::Errno::last_raw() != libc::ENOMEM
+    const PAGES: usize = 4096;
+    let (mut residency, step) = (MaybeUninit::<[u8; PAGES]>::uninit(), PAGES * page_size());
+    range.clone().step_by(step).all(|start| {
+        let len = step.min(range.end - start);
+        // SAFETY: It writes one byte for each page, and there is room for that many.
+        let status =
+            unsafe { libc::mincore(start as *mut c_void, len, residency.as_mut_ptr().cast()) };
+        status == 0 || nix::errno::Errno::last_raw() != libc::ENOMEM
+    })
 }
 
-/// Gives the whole pages inside `words` back to the system. They may read as zero afterwards.
-pub(crate) fn discard(words: &[AtomicU64]) {
-    let Range { start, end } = words.as_ptr_range();
-    let first = start.addr().next_multiple_of(page_size());
-    let len = end.addr().saturating_sub(first) / page_size() * page_size();
-    if len > 0 && !cfg!(loom) {
-        // SAFETY: The pages hold only these atomics, and to a reader this is a store of zero.
-        unsafe {
-            libc::madvise(start.with_addr(first).cast_mut().cast(), len, libc::MADV_DONTNEED)
-        };
-    }
-}
+/// A mapping that holds one `T`.
+pub(crate) struct Mapped<T>(NonNull<T>);
 
-const WORD: NonZeroUsize = NonZeroUsize::new(size_of::<u64>()).unwrap();
-
-/// A mapped page that starts with an atomic word.
-pub(crate) struct MappedWord(NonNull<c_void>);
-
-// SAFETY: The mapping belongs to the process, and is reached only through an atomic.
-unsafe impl Send for MappedWord {}
+// SAFETY: The mapping belongs to the process, and is reached only through shared references.
+unsafe impl<T: Sync> Send for Mapped<T> {}
 // SAFETY: As above.
-unsafe impl Sync for MappedWord {}
+unsafe impl<T: Sync> Sync for Mapped<T> {}
 
-impl MappedWord {
-    /// Maps the device's counter. The page is read-only: use only relaxed loads on it.
-    pub(crate) fn counter(device: BorrowedFd<'_>) -> Result<Self> {
-        let (protection, flags) = (ProtFlags::PROT_READ, MapFlags::MAP_SHARED);
-        // SAFETY: A new mapping, at an address that the kernel chooses, disturbs nothing.
-        let page = unsafe { mman::mmap(None, WORD, protection, flags, device, 0) };
-        page.map(Self).map_err(|errno| Error::os("map the counter", errno))
-    }
+impl<T> Mapped<T> {
+    const LEN: NonZeroUsize = NonZeroUsize::new(size_of::<T>()).unwrap();
 
-    fn wiped_on_fork() -> Result<Self> {
+    /// # Safety
+    ///
+    /// Zero bytes must be a valid `T`.
+    unsafe fn zeroed() -> Result<Self> {
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: A new mapping, at an address that the kernel chooses, disturbs nothing.
-        let page = unsafe { mman::mmap_anonymous(None, WORD, protection, MapFlags::MAP_PRIVATE) };
-        let word = page.map(Self).map_err(|errno| Error::os("map a page", errno))?;
-        // SAFETY: The page is ours, and zero is a valid value for it.
-        unsafe { mman::madvise(word.0, WORD.get(), MmapAdvise::MADV_WIPEONFORK) }
-            .map_err(|errno| Error::os("mark a page to detect fork", errno))?;
-        Ok(word)
+        let pages =
+            unsafe { mman::mmap_anonymous(None, Self::LEN, protection, MapFlags::MAP_PRIVATE) };
+        pages.map(|pages| Self(pages.cast())).map_err(|errno| Error::os("map a page", errno))
     }
 }
 
-impl Deref for MappedWord {
-    type Target = AtomicU64;
+impl Mapped<[AtomicU64; 2]> {
+    /// Maps the device's page, which is read-only: use only relaxed loads on it.
+    pub(crate) fn device_page(device: BorrowedFd<'_>) -> Result<Self> {
+        let (protection, flags) = (ProtFlags::PROT_READ, MapFlags::MAP_SHARED);
+        // SAFETY: A new mapping, at an address that the kernel chooses, disturbs nothing.
+        let page = unsafe { mman::mmap(None, Self::LEN, protection, flags, device, 0) };
+        page.map(|page| Self(page.cast())).map_err(|errno| Error::os("map the counter", errno))
+    }
+}
+
+impl<T> Deref for Mapped<T> {
+    type Target = T;
 
     #[inline]
-    fn deref(&self) -> &AtomicU64 {
-        // SAFETY: The page is aligned, and mapped for as long as `self` lives.
-        unsafe { self.0.cast().as_ref() }
+    fn deref(&self) -> &T {
+        // SAFETY: It is aligned and valid, and mapped for as long as `self` lives.
+        unsafe { self.0.as_ref() }
     }
 }
 
-impl Drop for MappedWord {
+impl<T> Drop for Mapped<T> {
     fn drop(&mut self) {
         // SAFETY: The mapping is ours, and nothing borrows it any more.
-        let _ = unsafe { mman::munmap(self.0, WORD.get()) };
+        let _ = unsafe { mman::munmap(self.0.cast(), Self::LEN.get()) };
+    }
+}
+
+/// Maps a page for good, and returns its addresses.
+pub(crate) fn leak_page() -> Result<Range<usize>> {
+    // SAFETY: Zero is a byte.
+    let start = ManuallyDrop::new(unsafe { Mapped::<u8>::zeroed() }?).0.as_ptr() as usize;
+    Ok(start..start + page_size())
+}
+
+/// A value that starts as zero bytes, and is that again in a forked child.
+pub(crate) struct WipedOnFork<T>(#[cfg(not(loom))] Mapped<T>, #[cfg(loom)] std::sync::Arc<T>);
+
+impl<T> WipedOnFork<T> {
+    /// Only the model checker calls `zero`, since its atomics are not plain words.
+    ///
+    /// # Safety
+    ///
+    /// Zero bytes must be a valid `T`, and it must hold only atomics.
+    pub(crate) unsafe fn new(zero: impl FnOnce() -> T) -> Result<Self> {
+        // SAFETY: Our caller makes the same promise. To a reader, the wipe is a store of zero.
+        let pages = unsafe {
+            let pages = Mapped::<T>::zeroed()?;
+            mman::madvise(pages.0.cast(), size_of::<T>(), MmapAdvise::MADV_WIPEONFORK)
+                .map_err(|errno| Error::os("mark a page to detect fork", errno))?;
+            pages
+        };
+        #[cfg(loom)]
+        return Ok(Self((pages, std::sync::Arc::new(zero())).1));
+        #[cfg(not(loom))]
+        Ok(Self((zero, pages).1))
+    }
+}
+
+impl<T> Deref for WipedOnFork<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
     }
 }
 
@@ -96,14 +145,12 @@ impl Drop for MappedWord {
 ///
 /// A child shares the parent's counter page, so all that it inherited would look valid. It may
 /// also have inherited locked mutexes: check this before taking any.
-pub(crate) struct ForkWord(#[cfg(not(loom))] MappedWord, #[cfg(loom)] AtomicU64);
+pub(crate) struct ForkWord(WipedOnFork<AtomicU64>);
 
 impl ForkWord {
     pub(crate) fn new() -> Result<Self> {
-        #[cfg(not(loom))]
-        let word = MappedWord::wiped_on_fork()?;
-        #[cfg(loom)]
-        let word = MappedWord::wiped_on_fork().map(|_| AtomicU64::new(0))?;
+        // SAFETY: It is an atomic integer.
+        let word = unsafe { WipedOnFork::new(|| AtomicU64::new(0)) }?;
         word.store(1, Ordering::Relaxed);
         Ok(Self(word))
     }

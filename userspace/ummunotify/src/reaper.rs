@@ -1,13 +1,12 @@
 //! A thread that sleeps on the device, so that dead pins go while the application computes.
 
-use crate::{memory::ForkWord, Error, Result};
+use crate::{descriptor::Descriptor, memory::ForkWord, Error, Result};
 use nix::{
     errno::Errno,
+    fcntl::OFlag,
     poll::{poll, PollFd, PollFlags, PollTimeout},
-    sys::{
-        eventfd::{EfdFlags, EventFd},
-        signal::{SigSet, SigmaskHow},
-    },
+    sys::signal::{SigSet, SigmaskHow},
+    unistd,
 };
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -19,9 +18,31 @@ use std::{
 ///
 /// [`Builder::reaper`](crate::Builder::reaper) gives a cache one. The thread blocks all signals.
 pub struct Reaper {
-    stop: Arc<EventFd>,
+    files: Arc<Files>,
     thread: Option<JoinHandle<()>>,
     process: ForkWord,
+}
+
+struct Files {
+    device: Descriptor,
+    /// A byte in this pipe stops the thread.
+    stopped: Descriptor,
+    stop: Descriptor,
+}
+
+impl Files {
+    /// A pipe's inode is its own, and what closes one of our descriptors takes its neighbours too.
+    fn are_ours(&self) -> bool {
+        [&self.device, &self.stopped, &self.stop].iter().all(|file| file.has_its_inode())
+    }
+}
+
+impl Drop for Files {
+    fn drop(&mut self) {
+        if !self.are_ours() {
+            self.device.give_up();
+        }
+    }
 }
 
 impl Reaper {
@@ -32,15 +53,17 @@ impl Reaper {
     ) -> Result<Self> {
         const ACTION: &str = "start the reaper thread";
         let device = device.try_clone_to_owned().map_err(|error| Error::os(ACTION, error))?;
-        let stop = EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
-        let stop = Arc::new(stop.map_err(|errno| Error::os(ACTION, errno))?);
-        let (process, stopped) = (ForkWord::new()?, stop.clone());
+        let (stopped, stop) =
+            unistd::pipe2(OFlag::O_CLOEXEC).map_err(|errno| Error::os(ACTION, errno))?;
+        let [device, stopped, stop] = [device, stopped, stop].map(Descriptor::new);
+        let files = Arc::new(Files { device: device?, stopped: stopped?, stop: stop? });
+        let (process, theirs) = (ForkWord::new()?, files.clone());
         let body = move || loop {
-            let mut fds =
-                [stopped.as_fd(), device.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let mut fds = [&theirs.stopped, &theirs.device]
+                .map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
             match poll(&mut fds, PollTimeout::NONE) {
                 Err(Errno::EINTR) => {}
-                Ok(_) if fds[0].any() == Some(false) && drain().is_ok() => {}
+                Ok(_) if fds[0].any() == Some(false) && theirs.are_ours() && drain().is_ok() => {}
                 _ => return,
             }
         };
@@ -50,7 +73,7 @@ impl Reaper {
         let thread = thread::Builder::new().name("ummunotify".into()).spawn(body);
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         let thread = Some(thread.map_err(|error| Error::os(ACTION, error))?);
-        Ok(Self { stop, thread, process })
+        Ok(Self { files, thread, process })
     }
 }
 
@@ -60,8 +83,8 @@ impl Drop for Reaper {
         if self.process.check().is_err() {
             // The thread is the parent's, and so is the other end of `stop`.
             std::mem::forget(thread);
-        } else if let (Some(thread), Ok(_)) = (thread, self.stop.write(1)) {
-            let _ = thread.join();
+        } else if self.files.are_ours() && unistd::write(&self.files.stop, &[0]).is_ok() {
+            let _ = thread.map(JoinHandle::join);
         }
     }
 }

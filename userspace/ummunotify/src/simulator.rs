@@ -162,6 +162,10 @@ unsafe impl Device for Simulated {
         &self.counter.0
     }
 
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
     fn features(&self) -> u32 {
         self.features
     }

@@ -13,6 +13,7 @@ pub(crate) use std::{
 };
 
 /// Locks past any poison. User code panics only at points where our state is whole.
+#[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
@@ -24,8 +25,47 @@ pub(crate) fn thread_token() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
+/// Plain access to an atomic, which the compiler can fold into other instructions.
+pub(crate) trait Unshared<T> {
+    /// # Safety
+    ///
+    /// No other thread may be writing it.
+    unsafe fn peek(&self) -> T;
+
+    /// # Safety
+    ///
+    /// No other thread may be using it.
+    unsafe fn poke(&self, value: T);
+}
+
+macro_rules! unshared {
+    ($($atomic:ident $(<$generic:ident>)?: $plain:ty),*) => {$(
+        impl$(<$generic>)? Unshared<$plain> for atomic::$atomic$(<$generic>)? {
+            #[inline(always)]
+            unsafe fn peek(&self) -> $plain {
+                #[cfg(loom)]
+                return self.load(atomic::Ordering::Relaxed);
+                #[cfg(not(loom))]
+                // SAFETY: Our caller promises that there is no race.
+                unsafe { self.as_ptr().read() }
+            }
+
+            #[inline(always)]
+            unsafe fn poke(&self, value: $plain) {
+                #[cfg(loom)]
+                self.store(value, atomic::Ordering::Relaxed);
+                #[cfg(not(loom))]
+                // SAFETY: Our caller promises that there is no race.
+                unsafe { self.as_ptr().write(value) }
+            }
+        }
+    )*};
+}
+unshared!(AtomicU32: u32, AtomicU64: u64, AtomicUsize: usize, AtomicPtr<T>: *mut T);
+
 /// The standard cell, with the interface that loom needs.
 #[cfg(not(loom))]
+#[repr(transparent)]
 pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
 #[cfg(not(loom))]
@@ -39,6 +79,7 @@ impl<T> UnsafeCell<T> {
         action(self.0.get())
     }
 
+    #[inline]
     pub(crate) fn with_mut<R>(&self, action: impl FnOnce(*mut T) -> R) -> R {
         action(self.0.get())
     }

@@ -11,7 +11,12 @@ fn workload() {
     let (_simulator, monitor) = Simulator::new().unwrap();
     match Cache::builder(Mock::new()).monitor(monitor).build() {
         Ok(cache) => {
-            [0, 0, 2, 2, 4, 4].into_iter().for_each(|page| drop(get(&cache, pages(page..page + 1))))
+            [0, 0, 2, 2, 4, 4]
+                .into_iter()
+                .for_each(|page| drop(get(&cache, pages(page..page + 1))));
+            if std::env::var_os("NEVER_DROP").is_some() {
+                std::mem::forget(cache);
+            }
         }
         Err(error) => eprintln!("error: {error}"),
     }
@@ -40,7 +45,14 @@ fn variables_set_the_defaults() {
         ("UMMUNOTIFY_MAX_BYTES", "8 KiB", "entries=2"),
         ("UMMUNOTIFY_MAX_BYTES", "1G", "entries=3"),
         ("UMMUNOTIFY_MAX_BYTES", "lots", "error: UMMUNOTIFY_MAX_BYTES is"),
-        ("UMMUNOTIFY_STATS", "2", "error: UMMUNOTIFY_STATS is"),
+        ("UMMUNOTIFY_STATS", "verbose", "must be 1 or 0; it is taken as 1\nummunotify: cached"),
+        (
+            "UMMUNOTIFY_MAX_BYTES",
+            "512",
+            "uncached (UMMUNOTIFY_MAX_BYTES is \"512\", but must be at least one page",
+        ),
+        ("UMMUNOTIFY_CHECK", "maybe", "error: UMMUNOTIFY_CHECK is"),
+        ("NEVER_DROP", "1", "hits=3 misses=3"),
         ("UMMUNOTIFY_STATS", "no", ""),
     ];
     for (name, value, expected) in cases {

@@ -1,14 +1,17 @@
 //! Explores the interleavings and memory orderings of hits, misses, drains, evictions and drops.
 //!
-//! Run it with `RUSTFLAGS='--cfg loom' cargo test --features simulator --test loom`.
+//! Run it with `RUSTFLAGS='--cfg loom' cargo test --test loom`.
 #![cfg(loom)]
 
 mod common;
 
 use common::*;
-use loom::thread;
+use loom::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 use std::sync::Arc;
-use ummunotify::{Cache, Simulator};
+use ummunotify::{Access, Cache, Simulator};
 
 /// A cache does not fit on loom's default stack.
 fn spawn(body: impl FnOnce() + Send + 'static) -> thread::JoinHandle<()> {
@@ -97,11 +100,11 @@ fn a_hit_against_eviction_and_reuse_of_its_entry() {
 }
 
 #[test]
-fn a_hit_against_growth_of_the_table() {
+fn a_hit_against_new_entries_in_its_column() {
     explore(
         4,
         |_, cache| assert_eq!(use_page(cache, 0), 0),
-        |_, cache| _ = (use_page(cache, 5), use_page(cache, 7)),
+        |_, cache| _ = (use_page(cache, 4), use_page(cache, 7)),
     );
 }
 
@@ -116,4 +119,71 @@ fn the_last_two_handles_against_the_caches_drop() {
         other.join().unwrap();
         assert!(mock.alive().is_empty());
     });
+}
+
+#[test]
+fn a_monitor_that_is_quiet_has_finished_its_callbacks() {
+    check(|| {
+        let (simulator, monitor) = Simulator::new().unwrap();
+        monitor.register(pages(0..1), 1).unwrap();
+        simulator.unmap(pages(0..1));
+        let world = Arc::new((monitor, AtomicBool::new(false)));
+        let theirs = world.clone();
+        let other = spawn(move || theirs.0.process(|_| theirs.1.store(true, Relaxed)).unwrap());
+        assert!(world.0.changed() || world.1.load(Relaxed));
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_hit_after_another_threads_drain_sees_what_that_retired() {
+    check(|| {
+        let (simulator, cache) = cache(Mock::new(), |b| b);
+        let [old, _] = [0, 1].map(|page| get(&cache, pages(page..page + 1)));
+        simulator.unmap(pages(0..1));
+        let cache = Arc::new(cache);
+        let theirs = cache.clone();
+        let other = spawn(move || theirs.drain().unwrap());
+        use_page(&cache, 1);
+        assert!(!old.is_cached());
+        other.join().unwrap();
+    });
+}
+
+/// The other thread's first miss takes a new leaf, and its second a new chunk of entries.
+#[test]
+fn a_hit_on_what_another_thread_has_just_made() {
+    for page in [2, 3] {
+        check(move || {
+            let cache = Arc::new(cache(Mock::new(), |b| b).1);
+            use_page(&cache, 0);
+            let theirs = cache.clone();
+            let other = spawn(move || (2..=page).for_each(|page| _ = use_page(&theirs, page)));
+            use_page(&cache, page);
+            other.join().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_wrong_guess_against_eviction_and_reuse_of_its_entry() {
+    explore(
+        1,
+        |_, cache| {
+            assert!(try_get(cache, pages(0..1), Access::WRITE)
+                .unwrap()
+                .access
+                .contains(Access::WRITE))
+        },
+        |_, cache| _ = (use_page(cache, 5), use_page(cache, 7)),
+    );
+}
+
+#[test]
+fn a_hit_against_reuse_of_its_entry_for_the_same_page() {
+    explore(
+        4,
+        |_, cache| _ = use_page(cache, 0),
+        |_, cache| _ = (cache.flush(), use_page(cache, 0)),
+    );
 }

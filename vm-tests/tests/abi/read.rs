@@ -41,7 +41,7 @@ fn last_is_owed_even_after_the_region_is_unregistered() {
 }
 
 #[test]
-fn d9_several_hits_give_the_whole_region_without_a_hint() {
+fn several_hits_give_the_whole_region_without_a_hint() {
     let (memory, dev) = (Mapping::pages(8), Dev::open());
     dev.register(memory.range(), 1).unwrap();
     [1, 3, 5].into_iter().for_each(|page| unmap(memory.page(page)));

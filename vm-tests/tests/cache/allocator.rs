@@ -1,4 +1,4 @@
-//! C9: the allocator releases watched memory from inside the cache's own calls.
+//! The allocator releases watched memory from inside the cache's own calls.
 
 use super::*;
 use std::{
@@ -38,7 +38,7 @@ unsafe impl GlobalAlloc for Purging {
 static ALLOCATOR: Purging = Purging;
 
 #[test]
-fn c9_every_allocation_hits_a_watch() {
+fn every_allocation_hits_a_watch() {
     in_child(|| {
         let (memory, rig) = (Mapping::pages(80), Rig::with(64, |b| b.max_entries(4).reaper(true)));
         for page in (2..80).step_by(2) {
@@ -58,7 +58,7 @@ fn c9_every_allocation_hits_a_watch() {
 
 /// Runs under glibc's allocator, and again under each of the others.
 #[test]
-fn c9_heap_buffers_churn() {
+fn heap_buffers_churn() {
     let wanted = std::env::var("LD_PRELOAD").unwrap_or_default();
     assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains(&wanted));
     let rig = Rig::with(64, |b| b.max_entries(6));
@@ -76,11 +76,11 @@ fn c9_heap_buffers_churn() {
 }
 
 #[test]
-fn c9_jemalloc_and_mimalloc() {
+fn the_same_holds_under_jemalloc_and_mimalloc() {
     for settings in [
         "LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0,retain:false",
         "LD_PRELOAD=libmimalloc.so.3 MIMALLOC_PURGE_DELAY=0",
     ] {
-        assert!(sh(&format!("{settings} vm-tests c9_heap_buffers_churn")).contains("1 passed"));
+        assert!(sh(&format!("{settings} vm-tests heap_buffers_churn")).contains("1 passed"));
     }
 }

@@ -1,4 +1,4 @@
-//! C11: the whole API with the device absent, denied, or full.
+//! The whole API with the device absent, denied, or full.
 
 use super::*;
 use serial_test::serial;
@@ -39,14 +39,14 @@ fn cannot_open(expected: &str) {
 
 #[test]
 #[serial]
-fn c11_absent() {
+fn it_works_uncached_with_no_device() {
     let _module = system::Module::unloaded();
     cannot_open("modprobe ummunotify");
 }
 
 #[test]
 #[serial]
-fn c11_denied() {
+fn it_works_uncached_with_a_denied_device() {
     let _module = system::Module::restricted();
     in_child(|| {
         become_nobody();
@@ -56,20 +56,9 @@ fn c11_denied() {
 
 #[test]
 #[serial]
-fn c11_full() {
+fn it_works_uncached_with_a_full_device() {
     let _module = system::Module::with("max_regions=0");
     works_uncached(|rig| rig.cache.last_refusal().unwrap().to_string(), "max_regions");
-}
-
-/// Like verbs with a GPU's memory, it accepts a range that has no pages.
-struct AcceptsAnything;
-
-impl ummunotify::Backend for AcceptsAnything {
-    type Region = ();
-
-    unsafe fn register(&self, _: std::ops::Range<usize>, _: Access) -> std::io::Result<()> {
-        Ok(())
-    }
 }
 
 #[test]

@@ -3,7 +3,7 @@ use ummunotify::{Error, Hooks, Mode, Support};
 use vm_tests::{memory::*, process::*};
 
 #[test]
-fn c7_forking_while_threads_use_the_cache() {
+fn forking_while_threads_use_the_cache() {
     let (memory, rig) = (Mapping::pages(8), Rig::with(64, |b| b.max_entries(4).reaper(true)));
     let noise = |thread: usize| {
         replace(memory.page(thread));
@@ -39,7 +39,7 @@ fn c7_forking_while_threads_use_the_cache() {
 
 /// The child shares the ring, so a deregistration there would empty the parent's slots.
 #[test]
-fn c7_a_childs_drops_leave_the_parent_alone() {
+fn a_childs_drops_leave_the_parent_alone() {
     for policy in [Policy::Required, Policy::Off] {
         let (memory, rig) = (Mapping::pages(2), Rig::with(4, |b| b.policy(policy).reaper(true)));
         let dead = rig.get(memory.page(0));
@@ -57,7 +57,7 @@ fn c7_a_childs_drops_leave_the_parent_alone() {
 }
 
 #[test]
-fn c8_both_sides_of_a_fork_see_the_right_bytes() {
+fn both_sides_of_a_fork_see_the_right_bytes() {
     let (memory, rig, go) = (Mapping::pages(2), Rig::new(), nix::unistd::pipe().unwrap());
     rig.get(memory.range());
     let value = load(memory.start);
@@ -84,4 +84,29 @@ fn hooks_work_on_the_device_but_not_in_a_child() {
     });
     hooks.drain().unwrap();
     assert_eq!(Vec::from_iter(heard.try_iter()), [memory.page(1)]);
+}
+
+#[test]
+fn a_childs_drop_of_the_last_handle_leaves_the_backend_alone() {
+    let (memory, Rig { cache, ring }) = (Mapping::shared(1), Rig::new());
+    let mut handle = Some(try_get(&cache, memory.range(), Access::READ).unwrap());
+    drop(cache);
+    // The backend's destructor would remove the buffer table of the ring that both share.
+    in_child(|| handle = None);
+    assert!(ring.is_fresh(handle.unwrap().index(), memory.start));
+}
+
+#[test]
+fn a_child_that_returns_from_a_callback_still_sees_a_change() {
+    let (memory, monitor) = (Mapping::shared(1), ummunotify::Monitor::open().unwrap());
+    monitor.register(memory.range(), 1).unwrap();
+    discard(memory.range());
+    let mut child = None;
+    // SAFETY: Tests run one at a time, and the child only exits.
+    let result = monitor.process(|_| child = Some(unsafe { nix::unistd::fork() }.unwrap()));
+    match child.unwrap() {
+        nix::unistd::ForkResult::Parent { child } => Child(child).succeeds(),
+        _ => exit(i32::from(!monitor.changed() || !matches!(result, Err(Error::Forked)))),
+    }
+    assert!(!monitor.changed());
 }

@@ -1,9 +1,13 @@
 //! The cache, with real pins. "Fresh" means that bytes moved through the registration.
 
 mod allocator;
+mod checking;
+mod descriptor;
 mod fallback;
 mod fork;
 mod pins;
+mod pressure;
+mod rings;
 mod stock_kernel;
 #[cfg(feature = "verbs")]
 mod verbs;
@@ -55,4 +59,15 @@ fn try_get<B: Backend>(
 /// What the kernel says that this process has pinned. io_uring does not count root's pins.
 fn pinned_bytes() -> usize {
     system::number("/proc/self/status", "VmPin:") as usize * 1024
+}
+
+/// Like verbs with a GPU's memory, it accepts a range that has no pages.
+struct AcceptsAnything;
+
+impl Backend for AcceptsAnything {
+    type Region = ();
+
+    unsafe fn register(&self, _: Range<usize>, _: Access) -> std::io::Result<()> {
+        Ok(())
+    }
 }

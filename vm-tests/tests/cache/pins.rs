@@ -31,7 +31,7 @@ fn a_mapped_file_is_pinned_or_the_error_says_why_not() {
 }
 
 #[test]
-fn c1_a_held_handle_survives_dontneed() {
+fn a_held_handle_survives_dontneed() {
     in_child(|| {
         become_nobody();
         let (memory, rig) = (Mapping::pages(16), Rig::new());
@@ -50,7 +50,7 @@ fn c1_a_held_handle_survives_dontneed() {
 }
 
 #[test]
-fn c2_dropping_the_old_handle_leaves_the_new_watch() {
+fn dropping_the_old_handle_leaves_the_new_watch() {
     let (memory, rig) = (Mapping::pages(4), Rig::new());
     let a = rig.get(memory.range());
     replace(memory.range());
@@ -63,7 +63,7 @@ fn c2_dropping_the_old_handle_leaves_the_new_watch() {
 }
 
 #[test]
-fn c3_a_low_memlock_limit_evicts_idle_entries_only() {
+fn a_low_memlock_limit_evicts_idle_entries_only() {
     // With the default the cache stays under the limit. Without, the backend runs into it.
     for max_bytes in [None, Some(usize::MAX)] {
         in_child(|| {
@@ -77,7 +77,7 @@ fn c3_a_low_memlock_limit_evicts_idle_entries_only() {
             let stats = rig.cache.stats();
             assert!(stats.evictions >= 32, "{stats}");
             if vm_tests::is_offered("prompt-unpinning") {
-                assert_eq!(stats.pinned_bytes == 192 << 10, max_bytes.is_none(), "{stats}");
+                assert_eq!(stats.pinned_bytes == 64 << 10, max_bytes.is_none(), "{stats}");
             }
             let error = try_get(&rig.cache, memory.range(), Access::READ).unwrap_err();
             assert!(error.to_string().contains("ulimit -l"), "{error}");
@@ -86,7 +86,7 @@ fn c3_a_low_memlock_limit_evicts_idle_entries_only() {
 }
 
 #[test]
-fn c4_the_reaper_unpins_freed_memory() {
+fn the_reaper_unpins_freed_memory() {
     in_child(|| {
         become_nobody();
         let (memory, rig) = (Mapping::pages(2048), Rig::with(4, |b| b.reaper(true)));
@@ -101,7 +101,7 @@ fn c4_the_reaper_unpins_freed_memory() {
 }
 
 #[test]
-fn c4_so_does_polling_with_no_thread() {
+fn polling_unpins_freed_memory_with_no_thread() {
     in_child(|| {
         become_nobody();
         let (memory, rig) = (Mapping::pages(16), Rig::new());
@@ -117,15 +117,15 @@ fn c4_so_does_polling_with_no_thread() {
 }
 
 #[test]
-fn c5_a_merge_that_fails_falls_back_to_the_exact_pages() {
+fn a_merge_that_fails_falls_back_to_the_exact_pages() {
     let (memory, rig) = (Mapping::pages(11), Rig::new());
     rig.get(memory.span(0..8));
     protect(memory.page(0), libc::PROT_NONE).unwrap();
-    assert_eq!(rig.get(memory.span(6..11)).registered_range(), memory.span(6..11));
+    assert_eq!(rig.get(memory.span(3..11)).registered_range(), memory.span(3..11));
 }
 
 #[test]
-fn c10_two_caches_watch_one_range() {
+fn two_caches_watch_one_range() {
     for survivor in 0..2 {
         let (memory, mut rigs) = (Mapping::pages(2), vec![Rig::new(), Rig::new()]);
         for _ in 0..2 {
@@ -186,15 +186,8 @@ fn alignment_widens_where_the_mapping_allows() {
 
 #[test]
 fn unmapped_ranges_fail_and_leave_no_watch() {
-    struct Credulous;
-    impl Backend for Credulous {
-        type Region = ();
-        unsafe fn register(&self, _: Range<usize>, _: Access) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
     let (memory, rig, credulous) =
-        (Mapping::pages(3), Rig::new(), Cache::builder(Credulous).build().unwrap());
+        (Mapping::pages(3), Rig::new(), Cache::builder(AcceptsAnything).build().unwrap());
     unmap(memory.page(1));
     for range in [memory.range(), memory.page(1), 1 << 57..(1 << 57) + 1] {
         let errors = [

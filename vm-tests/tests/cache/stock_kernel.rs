@@ -6,7 +6,7 @@ use vm_tests::{eventually, memory::*, process::*};
 
 /// That throughput rises with threads is for `make bench` to show.
 #[test]
-fn c12_hits_from_many_threads_make_no_system_call() {
+fn hits_from_many_threads_make_no_system_call() {
     fn forbid_system_calls() {
         let code = (libc::BPF_RET | libc::BPF_K) as u16;
         let mut kill = libc::sock_filter { code, jt: 0, jf: 0, k: libc::SECCOMP_RET_KILL_PROCESS };

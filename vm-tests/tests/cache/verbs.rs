@@ -4,7 +4,10 @@
 mod link;
 
 use super::*;
-use ummunotify::backend::verbs::Verbs;
+use ummunotify::backend::{
+    raw_verbs::{RawVerbs, RELAXED_ORDERING},
+    verbs::Verbs,
+};
 use vm_tests::{memory::*, page_size, process::*};
 
 /// A queue pair that is connected to itself.
@@ -37,7 +40,7 @@ impl Loop {
 }
 
 #[test]
-fn c6_read_only_memory_can_be_sent_and_stays_fresh() {
+fn read_only_memory_can_be_sent_and_stays_fresh() {
     let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
@@ -52,7 +55,7 @@ fn c6_read_only_memory_can_be_sent_and_stays_fresh() {
 }
 
 #[test]
-fn c6_a_stronger_get_never_reuses_a_weaker_entry() {
+fn a_stronger_get_never_reuses_a_weaker_entry() {
     let (memory, mut rdma) = (Mapping::pages(2), Loop::new());
     let weak = try_get(&rdma.cache, memory.range(), Access::READ).unwrap();
     let value = stamp(memory.page(1).start);
@@ -64,7 +67,7 @@ fn c6_a_stronger_get_never_reuses_a_weaker_entry() {
 }
 
 #[test]
-fn c8_both_sides_of_a_fork_see_the_right_bytes_on_verbs() {
+fn both_sides_of_a_fork_see_the_right_bytes_on_verbs() {
     let (memory, mut rdma, go) = (Mapping::pages(1), Loop::new(), nix::unistd::pipe().unwrap());
     let value = stamp(memory.start);
     assert_eq!(rdma.load(memory.start), value);
@@ -84,13 +87,32 @@ fn c8_both_sides_of_a_fork_see_the_right_bytes_on_verbs() {
 }
 
 #[test]
-fn c8_with_rdmav_fork_safe() {
+fn a_fork_is_right_with_rdmav_fork_safe_too() {
     assert!(sh("RDMAV_FORK_SAFE=1 vm-tests see_the_right_bytes_on_verbs").contains("1 passed"));
+}
+
+#[test]
+fn a_raw_domain_gives_keys_that_move_bytes_and_takes_extra_flags() {
+    let (memory, mut rdma) = (Mapping::pages(2), Loop::new());
+    // SAFETY: The link outlives the caches.
+    let raw = || unsafe { RawVerbs::new(rdma.link.domain.pd().as_ptr()) }.unwrap();
+    let [cache, refused] = [RELAXED_ORDERING, 1 << 15]
+        .map(|flags| Cache::builder(raw().with_flags(flags)).build().unwrap());
+    assert!(try_get(&refused, memory.range(), Access::READ).is_err());
+    for _ in 0..2 {
+        replace(memory.range());
+        let (value, to) = (stamp(memory.start), memory.page(1).start);
+        let source = try_get(&cache, memory.page(0), Access::READ).unwrap();
+        let target = try_get(&cache, memory.page(1), Access::REMOTE_WRITE).unwrap();
+        rdma.link.write(memory.start..memory.start + 8, source.lkey(), to, target.rkey()).unwrap();
+        assert_eq!(load(to), value);
+    }
 }
 
 #[test]
 fn the_examples_run() {
     assert_eq!(sh("readme"), "registration 7 is stale\n");
     assert_eq!(sh("stale").matches("STALE").count(), 1);
+    assert_eq!(sh("attach"), "200 of 200 messages were right, through 3 attachments\n");
     assert!(sh("transport").contains("ummunotify"));
 }

@@ -8,7 +8,7 @@ use std::{
 use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
 #[test]
-fn d6_untouched_pages_and_a_stack_can_be_touched() {
+fn untouched_pages_and_a_stack_can_be_touched() {
     let (memory, dev) = (Mapping::new(Kind::Anonymous, 64 * page_size()), Dev::open());
     dev.register(memory.range(), 1).unwrap();
     assert_eq!(frame(memory.start), None, "watching touches nothing");
@@ -26,7 +26,7 @@ fn d6_untouched_pages_and_a_stack_can_be_touched() {
 
 #[test]
 #[serial]
-fn d7_calls_on_unfaulted_buffers_during_unmaps_and_reclaim() {
+fn calls_on_unfaulted_buffers_during_unmaps_and_reclaim() {
     system::provide_swap();
     let (memory, buffer, dev) = (Mapping::pages(4), Mapping::pages(1), Dev::open());
     // A file page keeps its contents when it is unmapped.

@@ -27,7 +27,7 @@ fn churn(ready: usize, more: impl Fn()) {
 
 #[test]
 #[serial]
-fn d8_sigkill_mid_call() {
+fn sigkill_mid_call_leaves_nothing_behind() {
     let ready = Mapping::new(Kind::Memfd, page_size());
     for round in 0..25 {
         store(ready.start, 0);
@@ -41,7 +41,7 @@ fn d8_sigkill_mid_call() {
 
 #[test]
 #[serial]
-fn d8_the_oom_killer_mid_call() {
+fn the_oom_killer_mid_call_leaves_nothing_behind() {
     let (ready, cgroup) =
         (Mapping::new(Kind::Memfd, page_size()), system::Cgroup::new("oom", 12 << 20));
     for _ in 0..3 {

@@ -45,6 +45,24 @@ fn the_c_library_works_from_c_and_cpp_and_under_the_sanitizers() {
 }
 
 #[test]
+fn the_c_librarys_other_caches_work_and_a_cancelled_call_completes() {
+    assert_eq!(sh("capi-kinds"), "ok\n");
+}
+
+#[test]
+fn the_c_library_can_be_loaded_again_and_again() {
+    assert_eq!(sh("reload"), "ok\n");
+}
+
+#[test]
+fn a_miss_is_clean_under_valgrind() {
+    assert_eq!(
+        sh("valgrind -q --vgdb=no --read-inline-info=no --error-exitcode=1 capi-kinds miss"),
+        "ok\n"
+    );
+}
+
+#[test]
 #[serial]
 fn the_c_library_says_why_and_goes_on_without_the_device() {
     let _module = Module::unloaded();
@@ -73,5 +91,9 @@ fn the_libraries_export_only_their_own_symbols() {
         "fi_fabric fi_open ibv_reg_mr ibv_reg_mr_iova2"
     );
     assert_eq!(foreign("-D", "libummunotify-preload.so").split(' ').count(), 10);
+    let symbols = sh("nm -Dj --defined-only $STAGE/lib/libummunotify.so");
+    let versioned = symbols.lines().filter(|name| name.contains("@@UMMUNOTIFY_0.1"));
+    let archived = sh("nm -gj --defined-only $STAGE/lib/libummunotify.a");
+    assert_eq!(versioned.count(), archived.matches("ummunotify_").count(), "exports.map lacks one");
     prints("readelf -d $STAGE/bin/capi", &["[libummunotify.so.0]"]);
 }

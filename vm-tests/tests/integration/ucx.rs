@@ -46,3 +46,8 @@ fn a_region_that_the_device_refuses_is_not_kept() {
     let _module = Module::with("max_regions=0");
     prints("ummunotify run rcache", &["uncached, fresh", "3 left uncached"]);
 }
+
+#[test]
+fn a_cancelled_thread_finishes_its_miss_first() {
+    assert_eq!(sh("CANCEL=1 ummunotify run --quiet rcache"), "cached, fresh\n");
+}

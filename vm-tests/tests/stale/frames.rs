@@ -83,7 +83,7 @@ fn same_page_merging() {
 
 #[test]
 #[serial]
-fn d5_khugepaged_over_a_pin() {
+fn khugepaged_leaves_a_pin_fresh_or_is_reported() {
     const SCANS: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/full_scans";
     let _eager =
         Knob::set("/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs", "5");
@@ -102,7 +102,7 @@ fn d5_khugepaged_over_a_pin() {
 
 #[test]
 #[serial]
-fn d5_numa_balancing_over_a_pin() {
+fn numa_balancing_leaves_a_pin_fresh_or_is_reported() {
     let _on = Knob::set("/proc/sys/kernel/numa_balancing", "1");
     in_child(|| {
         run_on(0);

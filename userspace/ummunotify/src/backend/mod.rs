@@ -2,6 +2,7 @@
 
 #[cfg(feature = "io-uring")]
 pub mod io_uring;
+pub mod raw_verbs;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
@@ -34,7 +35,8 @@ impl Access {
 /// Pins memory for a device.
 ///
 /// The cache holds none of its locks when it calls `register` or drops a region. Both can happen
-/// on any thread that uses the cache or drops a handle, and at the same time.
+/// on any thread that uses the cache or drops a handle, and at the same time. A region can also be
+/// dropped by another cache's miss: see [`releases_on_any_thread`](Self::releases_on_any_thread).
 pub trait Backend: Send + Sync {
     /// A registration. Dropping it deregisters.
     type Region: Send + Sync;
@@ -50,8 +52,34 @@ pub trait Backend: Send + Sync {
     /// the device touch only bytes that the caller itself may, at that time.
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Self::Region>;
 
+    /// Deregisters `region`, or returns it if the calling thread cannot.
+    ///
+    /// The cache then keeps it, counts it as pinned, and tries again in each later call.
+    fn release(&self, region: Self::Region) -> Option<Self::Region> {
+        drop(region);
+        None
+    }
+
+    /// The longest range that `register` takes. The cache widens nothing beyond it, and refuses a
+    /// longer get.
+    fn max_len(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Whether another cache that needs memory may release this backend's idle regions from any
+    /// thread. If not, it may only from the thread that had this cache's latest miss.
+    fn releases_on_any_thread(&self) -> bool {
+        true
+    }
+
+    /// Whether all of a user's processes share one memlock allowance, as they do for io_uring. The
+    /// cache's default size is then smaller.
+    fn is_limited_per_user(&self) -> bool {
+        false
+    }
+
     /// Waits a little for the memory of dropped regions, where that comes back late. Returns
-    /// whether `register` is worth another try, which must not stay so for ever.
+    /// whether `register` is worth another try. One get asks at most 200 times.
     ///
     /// The cache calls it when `register` is out of memory, and nothing is left to evict.
     fn await_releases(&self) -> bool {

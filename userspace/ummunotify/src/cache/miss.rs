@@ -1,37 +1,46 @@
 //! The miss: choose what to register, watch it, pin it, and index it if nothing has changed.
 
 use super::{
-    entry::{Entry, Handle},
-    ledger::{take_last_watch, Ledger},
-    shared::Shared,
-    slab::Id,
-    table,
+    lookup::entry::{Id, Reference},
+    merge,
+    shared::{Basis, Pinned, Shared},
+    state::ledger::{Ledger, Retired},
 };
-use crate::{memory, Access, Backend, Error, Result, WatchOptions};
-use std::{io, ops::Range, sync::Arc};
+use crate::{
+    memory,
+    sync::{thread_token, MutexGuard},
+    Access, Backend, Error, Result, WatchOptions,
+};
+use std::{
+    io,
+    ops::Range,
+    sync::{atomic::Ordering::Relaxed, Arc},
+};
 
 /// Pinning can itself fire the watch, by breaking copy-on-write. The next try finds that done.
 const TRIES: usize = 3;
 
-/// A merged registration is at most this many times the request, or [`MERGE_FLOOR`] bytes. So a
-/// sliding window leaves few entries, yet no miss re-pins all that came before it.
-const MERGE_FACTOR: usize = 8;
-const MERGE_FLOOR: usize = 2 << 20;
+/// No machine has addresses above this, unless their top bits are a tag.
+const ADDRESS_LIMIT: usize = usize::MAX / 4;
+
+type Guard<'a, B> = MutexGuard<'a, Ledger<Pinned<B>>>;
 
 /// Something to register.
-#[derive(Clone, PartialEq)]
-struct Want {
-    range: Range<usize>,
-    access: Access,
-    /// See [`Ledger::publish`].
+#[derive(Clone)]
+pub(super) struct Want {
+    pub(super) range: Range<usize>,
+    pub(super) access: Access,
+    /// See [`Ledger::fill`].
     alone_at: Option<u64>,
+    pub(super) caching: Caching,
 }
 
-/// How a try ended, other than with an error.
-enum Outcome<B: Backend> {
-    Done(Handle<B>),
-    /// The memory changed meanwhile. The handle is uncached.
-    Raced(Handle<B>),
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Caching {
+    /// The range is wider than the request, so it is of use only if it can be cached.
+    OrFail,
+    IfPossible,
+    Never,
 }
 
 /// An entry on its way to being filled. Dropping it undoes the watch and the bookkeeping.
@@ -40,209 +49,230 @@ struct Claim<'a, B: Backend> {
     id: Id,
     /// Its cookie, while we must remove the watch.
     watch: Option<u64>,
-    filled: bool,
+    is_filled: bool,
 }
 
 impl<B: Backend> Drop for Claim<'_, B> {
+    #[inline]
     fn drop(&mut self) {
         if let Some(cookie) = self.watch {
             self.shared.unwatch(cookie);
         }
-        if !self.filled {
-            let mut ledger = self.shared.ledger();
-            ledger.end(&self.shared.index, self.id);
-            ledger.records.vacate(self.id);
+        if !self.is_filled {
+            self.shared.ledger().vacate(self.id, false);
         }
     }
 }
 
 impl<B: Backend> Shared<B> {
+    /// The pages of `range`, and those widened to the alignment as far as the limits allow.
+    #[inline]
+    fn widen(&self, range: &Range<usize>) -> Result<[Range<usize>; 2]> {
+        let config = &self.config;
+        let pages = memory::align_out(range, self.page_size)
+            .filter(|pages| pages.len() <= ADDRESS_LIMIT && pages.end <= config.max_end)
+            .ok_or_else(|| Error::BadRange(range.clone()))?;
+        if pages.len() > config.max_len {
+            return Err(Error::TooLong { len: pages.len(), max_len: config.max_len });
+        }
+        let aligned = memory::align_out(&pages, config.alignment)
+            .map(|aligned| aligned.start..aligned.end.min(config.max_end))
+            .filter(|aligned| aligned.len() <= config.max_len);
+        Ok([aligned.unwrap_or(pages.clone()), pages])
+    }
+
     /// Registers `range`, which is not empty, after a lookup has found nothing.
     ///
     /// # Safety
     ///
     /// As for [`Backend::register`].
-    #[cold]
+    #[inline]
     pub(super) unsafe fn miss(
         self: &Arc<Self>,
         range: Range<usize>,
         access: Access,
-    ) -> Result<Handle<B>> {
-        let pages = memory::align_out(&range, self.page_size)
-            .filter(table::can_hold)
-            .ok_or_else(|| Error::BadRange(range.clone()))?;
-        // Without caching, a wider range would be all cost.
-        let aligned = memory::align_out(&pages, self.alignment)
-            .filter(|aligned| self.monitor.is_ok() && table::can_hold(aligned));
-        let aligned = aligned.unwrap_or(pages.clone());
+        may_cache: bool,
+    ) -> Result<Reference<Pinned<B>>> {
+        let [aligned, pages] = self.widen(&range)?;
+        let may_cache = may_cache && !matches!(self.basis, Basis::Uncached(_));
+        if !self.config.releases_anywhere {
+            self.home().store(thread_token(), Relaxed);
+        }
 
         let mut ledger = self.ledger();
-        let others = ledger.overlapping(&self.index, &aligned);
-        // Under the lock the table holds still, so this answer is final.
-        if let Some(handle) = others.first().and_then(|_| self.index.find(&range, access)) {
-            return Ok(handle);
+        let others = if may_cache { ledger.overlapping(&aligned) } else { Vec::new() };
+        if !others.is_empty() {
+            // Under the lock the map holds still, so this answer is final.
+            if let Some(entry) = self.reader.find(&range, access.bits().into()) {
+                return Ok(entry);
+            }
         }
         ledger.stats.misses += 1;
-        let alone_at = others.is_empty().then_some(ledger.published);
-        let [aligned, exact] = [aligned, pages].map(|range| Want { range, access, alone_at });
-        let (merged, absorbed) = self.merged(&ledger, &aligned, others);
-        drop(ledger);
+        ledger.credit = ledger.credit.saturating_add(pages.len());
+        let alone_at = others.is_empty().then_some(ledger.published());
+        let caching = if may_cache { Caching::IfPossible } else { Caching::Never };
+        let exact = Want { range: pages, access, alone_at, caching };
 
-        let wider = [(merged != aligned).then_some(merged), (aligned != exact).then_some(aligned)];
         // SAFETY: Our caller makes the same promise.
-        let mut attempts = wider.iter().flatten().map(|want| unsafe { self.register(want, true) });
-        let handle = match attempts.find_map(Result::ok) {
-            Some(handle) => handle,
-            // SAFETY: As above.
-            None => unsafe { self.register(&exact, false) }.map_err(|error| match error {
-                Error::Backend(_) if !memory::is_mapped(&exact.range) => Error::Unmapped(range),
-                other => other,
-            })?,
+        let result = unsafe {
+            if others.is_empty() && aligned == exact.range {
+                self.register(&exact, Some(ledger))
+            } else {
+                self.register_widest(&exact, aligned, &others, ledger)
+            }
         };
-        self.drop_unmergeable(absorbed, &handle);
-        Ok(handle)
+        result.map_err(|error| self.explain(error, range, &exact.range))
     }
 
-    /// Widens `want` over what it can of the `others` that it overlaps. Also returns their cookies.
-    fn merged(&self, ledger: &Ledger, want: &Want, others: Vec<Id>) -> (Want, Vec<u64>) {
-        let cap =
-            want.range.len().saturating_mul(MERGE_FACTOR).max(MERGE_FLOOR).min(self.limits.bytes);
-        let (mut merged, mut absorbed) = (want.clone(), Vec::new());
-        for id in others {
-            let (range, access) = (self.entry(id).range(), self.entry(id).access());
-            let hull = range.start.min(merged.range.start)..range.end.max(merged.range.end);
-            // Merging must not open pages to peers in ways that nobody asked for.
-            if hull.len() <= cap && access.remote() == want.access.remote() {
-                merged = Want { range: hull, access: merged.access | access, alone_at: None };
-                absorbed.push(ledger.records.cookie(id));
+    /// Tries a merged range, then the aligned one, and then the exact pages.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::register`].
+    #[inline(never)]
+    unsafe fn register_widest(
+        self: &Arc<Self>,
+        exact: &Want,
+        aligned: Range<usize>,
+        others: &[Id],
+        mut ledger: Guard<'_, B>,
+    ) -> Result<Reference<Pinned<B>>> {
+        let aligned = Want { range: aligned, caching: Caching::OrFail, ..exact.clone() };
+        let merged = merge::plan(&self.config, self.page_size, &mut ledger, &aligned, others);
+        drop(ledger);
+        // SAFETY: Our caller makes the same promise.
+        let register = |want: &Want| unsafe { self.register(want, None) };
+
+        let is_wider = aligned.range != exact.range;
+        let may_widen = is_wider && exact.caching != Caching::Never;
+        for want in merged.iter().chain(may_widen.then_some(&aligned)) {
+            if let Ok(entry) = register(want) {
+                return Ok(entry);
             }
         }
-        (merged, absorbed)
+        register(exact).or_else(|error| match &error {
+            // The alignment may be one that the backend needs.
+            Error::Backend(source) if is_wider && source.kind() != io::ErrorKind::OutOfMemory => {
+                let is_unfit = source.kind() == io::ErrorKind::InvalidInput;
+                register(&Want { caching: exact.caching, ..aligned.clone() }).map_err(|second| {
+                    if is_unfit {
+                        second
+                    } else {
+                        error
+                    }
+                })
+            }
+            _ => Err(error),
+        })
     }
 
-    /// Entries that outlived a merge must have made it fail. Left alone they would fail every
-    /// later one, and overlapping entries would pile up beside them.
-    fn drop_unmergeable(&self, cookies: Vec<u64>, successor: &Handle<B>) {
-        if cookies.is_empty() || !successor.is_cached() {
-            return;
-        }
-        self.edit(|ledger, retired| {
-            for cookie in cookies {
-                if let Some(id) = ledger.records.by_cookie(cookie) {
-                    ledger.supersede(&self.index, id, retired);
+    /// Blames a backend's failure on the range, if that is at fault.
+    #[cold]
+    fn explain(&self, error: Error, range: Range<usize>, pages: &Range<usize>) -> Error {
+        match error {
+            Error::Backend(_) if self.config.is_own_memory && !memory::is_mapped(pages) => {
+                if range.end > ADDRESS_LIMIT {
+                    Error::BadRange(range)
+                } else {
+                    Error::Unmapped(range)
                 }
             }
-        });
+            other => other,
+        }
     }
 
-    /// An `optional` range, which is wider than the request, fails if it cannot be cached.
+    /// `ledger` is the lock, if the caller has it already.
     ///
     /// # Safety
     ///
     /// As for [`Backend::register`].
-    unsafe fn register(self: &Arc<Self>, want: &Want, optional: bool) -> Result<Handle<B>> {
-        if !self.backend().rejects_unmapped() && !memory::is_mapped(&want.range) {
-            return Err(Error::Backend(io::Error::from_raw_os_error(libc::EFAULT)));
-        }
-        let mut tries = 1;
-        loop {
+    #[inline(never)]
+    unsafe fn register(
+        self: &Arc<Self>,
+        want: &Want,
+        mut ledger: Option<Guard<'_, B>>,
+    ) -> Result<Reference<Pinned<B>>> {
+        for _ in 1..TRIES {
+            let ledger = ledger.take().unwrap_or_else(|| self.ledger());
             // SAFETY: Our caller makes the same promise.
-            match unsafe { self.try_once(want, optional) }? {
-                Outcome::Raced(_) if tries < TRIES => tries += 1,
-                Outcome::Done(handle) | Outcome::Raced(handle) => return Ok(handle),
+            if let (entry, false) = unsafe { self.try_once(want, ledger) }? {
+                return Ok(entry);
             }
         }
+        // SAFETY: As above.
+        unsafe { self.try_once(want, self.ledger()) }.map(|(entry, _)| entry)
     }
 
+    /// Also returns whether the memory changed meanwhile, which leaves the entry uncached.
+    ///
     /// # Safety
     ///
     /// As for [`Backend::register`].
-    unsafe fn try_once(self: &Arc<Self>, want: &Want, optional: bool) -> Result<Outcome<B>> {
-        let Want { range, access, alone_at } = want;
-        let mut evicted = None;
-        let (mut claim, cookie) = self.edit(|ledger, retired| {
-            let full = || Error::Backend(io::ErrorKind::OutOfMemory.into());
-            let id = ledger.claim(&self.index, range, *access).ok_or_else(full)?;
-            let fits = self.monitor.is_ok()
-                && ledger.make_room(&self.index, self.limits, range.len(), retired);
-            if fits {
-                ledger.begin(&self.index, id);
-                evicted = take_last_watch(retired);
-            }
-            let claim = Claim { shared: &**self, id, watch: None, filled: false };
-            Ok::<_, Error>((claim, fits.then(|| ledger.records.cookie(id))))
-        })?;
+    unsafe fn try_once<'a>(
+        self: &'a Arc<Self>,
+        want: &Want,
+        mut ledger: Guard<'a, B>,
+    ) -> Result<(Reference<Pinned<B>>, bool)> {
+        let (range, mut retired) = (&want.range, Retired::new());
+        if want.caching != Caching::Never && ledger.siblings_bytes() != 0 {
+            ledger = self.take_from_siblings(ledger, range.len());
+        }
+        let full = || Error::Backend(io::ErrorKind::OutOfMemory.into());
+        let id = ledger.claim(range, want.access).ok_or_else(full)?;
+        let is_admitted =
+            want.caching != Caching::Never && ledger.admit(id, range.len(), &mut retired);
+        let cookie = ledger.cookie(id);
+        drop(ledger);
+        let mut claim = Claim { shared: &**self, id, watch: None, is_filled: false };
+
         let mut refusal = None;
-        if let (Ok(monitor), Some(cookie)) = (&self.monitor, cookie) {
+        if let Some(monitor) = self.monitor().filter(|_| is_admitted) {
+            // One call ends an evicted entry's watch and starts ours.
             let options = WatchOptions::new().once().only_ordinary_memory();
+            let evicted = retired.last_mut().and_then(|(watch, _)| watch.take());
             let options = evicted.map_or(options, |evicted| options.replacing(evicted));
             match monitor.register_with(range.clone(), cookie, options) {
                 Ok(()) => claim.watch = Some(cookie),
-                Err(error @ Error::BadRange(_)) => return Err(error),
                 Err(error) => refusal = Some(error),
             }
         }
-        let watched = claim.watch.is_some();
-        if optional && !watched {
-            return Err(Error::LimitReached);
+        self.dispose(&retired);
+        retired.clear();
+        let is_trusted = is_admitted && refusal.is_none();
+        match refusal {
+            Some(error @ (Error::BadRange(_) | Error::DescriptorLost)) => return Err(error),
+            _ if want.caching == Caching::OrFail && !is_trusted => return Err(Error::LimitReached),
+            _ => {}
         }
 
         // SAFETY: Our caller makes the same promise.
-        let region = unsafe { self.pin(want, optional) }.map_err(Error::Backend)?;
+        let region = unsafe { self.pin(want) }.map_err(Error::Backend)?;
+        if let Some(frames) = self.config.frames.as_ref().filter(|_| is_trusted) {
+            frames.record(id, range)?;
+        }
         self.catch_up()?;
 
         // A drain dooms the entry under this same lock: either before now, or once it is live.
-        Ok(self.edit(|ledger, retired| {
-            let live = ledger.end(&self.index, claim.id) && watched;
-            let handle = Entry::fill(self, claim.id, region, live);
-            claim.filled = true;
-            ledger.stats.registrations += 1;
-            ledger.stats.pinned_bytes += range.len();
-            if refusal.is_some() {
-                ledger.stats.refused_watches += 1;
-                ledger.last_refusal = refusal;
-            }
-            if live {
-                claim.watch = None;
-                ledger.publish(&self.index, claim.id, *alone_at, retired);
-            }
-            if watched && !live {
-                Outcome::Raced(handle)
-            } else {
-                Outcome::Done(handle)
-            }
-        }))
-    }
-
-    /// Calls the backend, and evicts when it is out of memory: only once for an `optional` range.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Backend::register`].
-    unsafe fn pin(&self, want: &Want, optional: bool) -> io::Result<B::Region> {
-        let mut may_evict = true;
-        loop {
-            // SAFETY: Our caller makes the same promise.
-            match unsafe { self.backend().register(want.range.clone(), want.access) } {
-                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && may_evict => {
-                    // With nothing to evict, another thread may just have: try one last time.
-                    let has_evicted = self.evict_bytes(want.range.len());
-                    may_evict = !optional && (has_evicted || self.backend().await_releases());
-                }
-                result => return result,
-            }
+        let mut ledger = self.ledger();
+        let payload = Pinned { region, shared: self.clone() };
+        // SAFETY: The claim is ours, and `shared` owns the ledger.
+        let entry = unsafe { ledger.fill(id, payload, is_trusted, want.alone_at, &mut retired) };
+        let is_live = entry.is_live();
+        claim.is_filled = true;
+        claim.watch.take_if(|_| is_live);
+        if refusal.is_some() {
+            ledger.stats.refused_watches += 1;
+            ledger.last_refusal = refusal;
         }
+        drop(ledger);
+        self.dispose(&retired);
+        Ok((entry, is_trusted && !is_live))
     }
+}
 
-    /// Evicts up to `wanted` bytes. Returns whether there was anything to evict.
-    fn evict_bytes(&self, wanted: usize) -> bool {
-        self.edit(|ledger, retired| {
-            let mut freed = 0;
-            while freed < wanted {
-                let Some(len) = ledger.evict(&self.index, retired) else { break };
-                freed += len;
-            }
-            freed > 0
-        })
+impl Want {
+    /// The same request, grown by a merge.
+    pub(super) fn grown(&self, range: Range<usize>, access: Access) -> Self {
+        Self { range, access, alone_at: None, caching: Caching::OrFail }
     }
 }

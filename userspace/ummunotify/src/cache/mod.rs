@@ -1,31 +1,35 @@
 //! The registration cache.
 //!
-//! A hit reads `table`, and counts itself in an `entry`. All else is in `ledger`, under one lock.
+//! A hit reads `lookup`, and counts itself in an entry there. All else is in `state`, under one
+//! lock. `get` leads from one to the other, through `miss`, `merge` and `pin`.
 
 mod builder;
-mod entry;
-mod index;
-mod latest;
-mod ledger;
+mod frames;
+mod get;
+mod handle;
+mod limits;
+mod lookup;
+mod merge;
 mod miss;
-mod records;
+mod pin;
 mod settings;
 mod shared;
-mod slab;
-mod slots;
+mod siblings;
+mod state;
 mod stats;
-mod table;
 
 pub use builder::Builder;
-pub use entry::Handle;
-pub use settings::{stats_requested, switch_from_environment, Policy};
+pub use handle::{AnyThread, Handle, LocalHandle, OneThread, Sharing};
+pub use settings::{check_environment, stats_requested, switch_from_environment, Policy};
 pub use stats::{Invalidations, Stats};
 
-use crate::{Access, Backend, Error, Monitor, Reaper, Result};
-use shared::Shared;
+use crate::{Backend, Error, Monitor, Reaper, Result};
+use lookup::page_map::Reader;
+use shared::{Basis, Pinned, Shared};
+use siblings::{Membership, Sibling};
 use std::{
     fmt,
-    io::Write,
+    marker::PhantomData,
     ops::Range,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -63,67 +67,38 @@ impl fmt::Display for Mode<'_> {
 /// # GPU memory
 ///
 /// Device memory is out of scope: its driver can remap it without the CPU's page tables changing.
-pub struct Cache<B: Backend> {
+pub struct Cache<B: Backend, S: Sharing = AnyThread> {
+    /// A copy of the one in `shared`, which saves a hit one load.
+    reader: Reader<Pinned<B>>,
     shared: Arc<Shared<B>>,
     reaper: Option<Reaper>,
-    print_stats: bool,
+    membership: Membership,
+    sharing: PhantomData<S>,
 }
+
+/// A [`Cache`] for one thread, whose hits need no atomic update. [`Builder::build_local`] makes it.
+///
+/// Neither it nor its handles can leave that thread:
+///
+/// ```compile_fail,E0277
+/// fn send<B: ummunotify::Backend>(handle: ummunotify::LocalHandle<B>) -> impl Send {
+///     handle
+/// }
+/// ```
+pub type LocalCache<B> = Cache<B, OneThread>;
 
 impl<B: Backend> Cache<B> {
     /// Starts setting up a cache over `backend`.
     pub fn builder(backend: B) -> Builder<B> {
         Builder::new(backend)
     }
+}
 
-    /// Returns a registration that covers `range` with at least `access`.
-    ///
-    /// A hit takes no lock and makes no system call. If the range cannot be cached, because the
-    /// device is absent or the limits are filled with entries in use, the handle is to a
-    /// registration of its own.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::BadRange`], [`Error::Unmapped`], [`Error::Backend`], [`Error::Forked`].
-    ///
-    /// # Safety
-    ///
-    /// The registration outlives any borrow of the memory, and can cover its neighbours. Let the
-    /// device, or a peer, touch only bytes of `range`, only while you hold the handle, and only as
-    /// Rust's rules would let you touch them yourself at that time.
-    #[inline(always)]
-    pub unsafe fn get(&self, range: Range<usize>, access: Access) -> Result<Handle<B>> {
-        let shared = &*self.shared;
-        // The check comes first: a drain retires its entries before it makes `changed` false.
-        if range.start < range.end && shared.monitor.as_ref().is_ok_and(|m| !m.changed()) {
-            if let Some(handle) = shared.index.guess(&range, access) {
-                return Ok(handle);
-            }
-        }
-        // SAFETY: Our caller makes the same promise.
-        unsafe { self.get_after_guess(range, access) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::get`].
-    #[cold]
-    #[inline(never)]
-    unsafe fn get_after_guess(&self, range: Range<usize>, access: Access) -> Result<Handle<B>> {
-        self.shared.process.check()?;
-        if range.is_empty() {
-            return Err(Error::BadRange(range));
-        }
-        self.shared.catch_up()?;
-        match self.shared.index.find(&range, access) {
-            Some(handle) => Ok(handle),
-            // SAFETY: Our caller makes the same promise.
-            None => unsafe { self.shared.miss(range, access) },
-        }
-    }
-
+impl<B: Backend, S: Sharing> Cache<B, S> {
     /// Drops the entries whose memory has changed. Every get does this too.
     ///
-    /// Call it when [`fd`](Self::fd) polls readable, to unpin freed memory sooner.
+    /// Call it when [`fd`](Self::fd) polls readable, to unpin freed memory sooner. It makes a
+    /// system call even when there is nothing to do, so do not call it before each get.
     pub fn drain(&self) -> Result<()> {
         self.shared.drain()
     }
@@ -131,7 +106,7 @@ impl<B: Backend> Cache<B> {
     /// A descriptor that polls readable when there is something to [`drain`](Self::drain), or
     /// `None` if nothing is cached.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.shared.process.check().ok().and(self.shared.monitor.as_ref().ok()).map(Monitor::as_fd)
+        self.shared.fork.check().ok().and(self.shared.monitor()).map(Monitor::as_fd)
     }
 
     /// Drops every entry that overlaps `range`. One in use is deregistered with its last handle.
@@ -139,10 +114,10 @@ impl<B: Backend> Cache<B> {
         if range.is_empty() {
             return Err(Error::BadRange(range));
         }
-        self.shared.process.check()?;
+        self.shared.fork.check()?;
         // Whatever has changed already is counted under its own reason.
         let drained = self.shared.catch_up();
-        self.shared.edit(|ledger, retired| ledger.invalidate(&self.shared.index, &range, retired));
+        self.shared.edit(|ledger, retired| ledger.invalidate(&range, retired));
         drained
     }
 
@@ -153,16 +128,12 @@ impl<B: Backend> Cache<B> {
 
     /// Whether it is caching, and if not, why.
     pub fn mode(&self) -> Mode<'_> {
-        match (self.shared.process.check(), &self.shared.monitor) {
-            (Err(_), _) => Mode::Uncached(&Error::Forked),
-            (_, Err(reason)) => Mode::Uncached(reason),
-            _ => Mode::Cached,
-        }
+        self.shared.mode()
     }
 
     /// Why the device last refused a watch, which left that registration uncached.
     pub fn last_refusal(&self) -> Option<Error> {
-        self.shared.process.check().ok()?;
+        self.shared.fork.check().ok()?;
         self.shared.ledger().last_refusal.as_ref().map(Error::duplicate)
     }
 
@@ -170,8 +141,8 @@ impl<B: Backend> Cache<B> {
     ///
     /// Hits are counted in their entries, so this visits each one while misses wait.
     pub fn stats(&self) -> Stats {
-        let stats = |()| self.shared.ledger().stats(&self.shared.index);
-        self.shared.process.check().map(stats).unwrap_or_default()
+        let stats = |()| self.shared.ledger().stats();
+        self.shared.fork.check().map(stats).unwrap_or_default()
     }
 
     /// The backend.
@@ -180,31 +151,32 @@ impl<B: Backend> Cache<B> {
     }
 }
 
-impl<B: Backend> Drop for Cache<B> {
+impl<B: Backend> Shared<B> {
+    fn mode(&self) -> Mode<'_> {
+        match (self.fork.check(), &self.basis) {
+            (Err(_), _) => Mode::Uncached(&Error::Forked),
+            (_, Basis::Uncached(reason)) => Mode::Uncached(reason),
+            _ => Mode::Cached,
+        }
+    }
+}
+
+impl<B: Backend, S: Sharing> Drop for Cache<B, S> {
     fn drop(&mut self) {
-        if self.shared.process.check().is_err() {
+        if self.shared.fork.check().is_err() {
             // The backend's destructor, too, would act on the parent's device context.
             return std::mem::forget(self.shared.clone());
         }
         self.reaper = None;
-        if self.print_stats {
-            let _ = self.shared.catch_up();
-            let refusal = self.last_refusal().map(|error| format!("; last refusal: {error}"));
-            let line = format!(
-                "ummunotify: {}: {}{}\n",
-                self.mode(),
-                self.stats(),
-                refusal.unwrap_or_default()
-            );
-            // One write, so that the lines of a job's ranks do not mix.
-            let _ = std::io::stderr().write_all(line.as_bytes());
-        }
+        self.shared.process.leave(&self.membership);
+        let _ = self.shared.catch_up();
+        self.shared.report();
         // Live entries hold references to `shared`.
         let _ = self.flush();
     }
 }
 
-impl<B: Backend> fmt::Debug for Cache<B> {
+impl<B: Backend, S: Sharing> fmt::Debug for Cache<B, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cache").field("mode", &self.mode()).field("stats", &self.stats()).finish()
     }

@@ -1,7 +1,7 @@
-//! The defaults, and the environment variables that set them.
+//! The environment variables.
 
 use crate::{memory, Error, Result};
-use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
+use std::io::Write;
 
 /// Whether to cache, like MPI's `leave_pinned`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,21 +32,11 @@ pub(super) struct Settings {
     pub(super) max_entries: Sourced<usize>,
     pub(super) max_bytes: Sourced<usize>,
     pub(super) print_stats: Sourced<bool>,
+    pub(super) check_hits: Sourced<bool>,
 }
 
-pub(super) const DEFAULT_MAX_ENTRIES: usize = 65_536;
-
-/// Three quarters of the memlock limit, which leaves some for queues and rings, and never more
-/// than a quarter of the machine's memory.
-pub(super) fn default_max_bytes() -> usize {
-    let pages = nix::unistd::sysconf(nix::unistd::SysconfVar::_PHYS_PAGES).ok().flatten();
-    let quarter =
-        pages.map_or(1 << 30, |pages| (pages as usize / 4).saturating_mul(memory::page_size()));
-    match getrlimit(Resource::RLIMIT_MEMLOCK) {
-        Ok((soft, _)) if soft != RLIM_INFINITY => quarter.min(soft as usize / 4 * 3),
-        _ => quarter,
-    }
-}
+const SWITCH: &str = "1 or 0";
+const STATS: &str = "UMMUNOTIFY_STATS";
 
 impl Settings {
     /// Fills in from the environment what is not set. A bad value is an error even if unused.
@@ -57,9 +47,31 @@ impl Settings {
             policy: self.policy.or(policy_variable()?),
             max_entries: self.max_entries.or(variable("UMMUNOTIFY_MAX_ENTRIES", COUNT, count)?),
             max_bytes: self.max_bytes.or(variable("UMMUNOTIFY_MAX_BYTES", SIZE, size)?),
-            print_stats: self.print_stats.or(stats_variable()?),
+            print_stats: self.print_stats.or_else(stats_variable),
+            check_hits: self.check_hits.or(variable("UMMUNOTIFY_CHECK", SWITCH, switch)?),
         })
     }
+}
+
+/// Fails if one of the cache's environment variables has a value that makes no sense.
+pub fn check_environment() -> Result<()> {
+    variable(STATS, SWITCH, switch)?;
+    match Settings::default().or_environment()?.max_bytes {
+        Some((bytes, source)) if (1..memory::page_size()).contains(&bytes) => {
+            Err(under_one_page(source, bytes))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn under_one_page(name: &'static str, bytes: usize) -> Error {
+    let expected = "at least one page: it counts bytes, so add a unit, as in 512M";
+    Error::BadSetting { name, value: bytes.to_string(), expected }
+}
+
+/// Prints a line with one write, so that the lines of a job's ranks do not mix.
+pub(super) fn say(line: &str) {
+    let _ = std::io::stderr().write_all(format!("ummunotify: {line}\n").as_bytes());
 }
 
 fn policy_variable() -> Result<Sourced<Policy>> {
@@ -69,16 +81,20 @@ fn policy_variable() -> Result<Sourced<Policy>> {
 /// Whether the variable `name` is on, read as our own switches are.
 #[doc(hidden)]
 pub fn switch_from_environment(name: &'static str) -> Result<bool> {
-    Ok(variable(name, "1 or 0", switch)?.is_some_and(|(on, _)| on))
+    Ok(variable(name, SWITCH, switch)?.is_some_and(|(on, _)| on))
 }
 
-fn stats_variable() -> Result<Sourced<bool>> {
-    variable("UMMUNOTIFY_STATS", "1 or 0", switch)
+/// Asking for counts in the wrong words must not stop a job.
+fn stats_variable() -> Sourced<bool> {
+    variable(STATS, SWITCH, switch).unwrap_or_else(|error| {
+        say(&format!("{error}; it is taken as 1"));
+        Some((true, STATS))
+    })
 }
 
 /// Whether `UMMUNOTIFY_STATS` is on, for adapters that print counts of their own.
 pub fn stats_requested() -> Result<bool> {
-    Ok(stats_variable()?.is_some_and(|(on, _)| on))
+    Ok(stats_variable().is_some_and(|(on, _)| on))
 }
 
 fn variable<T>(

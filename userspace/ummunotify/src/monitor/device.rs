@@ -1,11 +1,16 @@
 //! The calls of `/dev/ummunotify`, one for one.
 
-use crate::{memory::MappedWord, sync::atomic::AtomicU64, Error, Result};
+use crate::{
+    descriptor::Descriptor,
+    memory::Mapped,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    Error, Result,
+};
 use nix::errno::Errno;
 use std::{
     fs::File,
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
         unix::fs::OpenOptionsExt,
     },
 };
@@ -15,8 +20,14 @@ use ummunotify_uapi as uapi;
 pub const DEVICE_PATH: &str = "/dev/ummunotify";
 
 /// What a monitor asks for.
-pub(crate) const FEATURES: u32 =
-    uapi::FEATURE_REASONS | uapi::FEATURE_ONE_SHOT | uapi::FEATURE_ORDINARY | uapi::FEATURE_REPLACE;
+pub(crate) const FEATURES: u32 = uapi::FEATURE_REASONS
+    | uapi::FEATURE_ONE_SHOT
+    | uapi::FEATURE_ORDINARY
+    | uapi::FEATURE_REPLACE
+    | uapi::FEATURE_CLOSES;
+
+/// What a call gives if the descriptor is no longer the device's.
+pub(super) const LOST: Errno = Errno::ESTALE;
 
 /// What a monitor needs of the device.
 ///
@@ -25,6 +36,7 @@ pub(crate) const FEATURES: u32 =
 /// The counter must stay at one address, and valid, until the value is dropped.
 pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn counter(&self) -> &AtomicU64;
+    fn is_simulated(&self) -> bool;
     /// The `FEATURE_` bits that it has granted.
     fn features(&self) -> u32;
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()>;
@@ -45,8 +57,11 @@ mod ioctl {
 
 /// The real device.
 pub(super) struct Kernel {
-    file: File,
-    counter: MappedWord,
+    file: Descriptor,
+    /// The counter, and how many of the file's descriptors have been closed.
+    page: Mapped<[AtomicU64; 2]>,
+    /// The count of closes at which `file` was last found to be ours.
+    checked_at: AtomicU64,
     features: u32,
 }
 
@@ -67,8 +82,50 @@ impl Kernel {
         if features & uapi::FEATURE_REASONS == 0 {
             return Err(Error::OldDriver);
         }
-        let counter = MappedWord::counter(file.as_fd())?;
-        Ok(Self { file, counter, features })
+        let page = Mapped::device_page(file.as_fd())?;
+        // Module 0.1.0 counts no closes, so there every call has to check.
+        let checked_at =
+            AtomicU64::new(if features & uapi::FEATURE_CLOSES == 0 { u64::MAX } else { 0 });
+        Ok(Self { file: Descriptor::new(file.into())?, page, checked_at, features })
+    }
+
+    fn closes(&self) -> u64 {
+        self.page[1].load(Relaxed)
+    }
+
+    /// The descriptor, unless the program has closed it.
+    #[inline]
+    fn fd(&self) -> nix::Result<RawFd> {
+        let is_ours = self.closes() == self.checked_at.load(Relaxed) || self.is_still_ours();
+        is_ours.then(|| self.file.as_fd().as_raw_fd()).ok_or(LOST)
+    }
+
+    /// Every file of the device has the same inode. Only closing a copy of ours moves our count.
+    #[cold]
+    fn is_still_ours(&self) -> bool {
+        if !self.file.has_its_inode() {
+            return false;
+        }
+        if self.features & uapi::FEATURE_CLOSES == 0 {
+            return true;
+        }
+        let before = self.closes();
+        // With no descriptor to spare we cannot tell, and will look again.
+        let Ok(copy) = self.file.as_fd().try_clone_to_owned() else { return true };
+        drop(Descriptor::new(copy));
+        let after = self.closes();
+        if after != before {
+            self.checked_at.store(after, Relaxed);
+        }
+        after != before
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        if self.fd().is_err() {
+            self.file.give_up();
+        }
     }
 }
 
@@ -81,7 +138,11 @@ impl AsFd for Kernel {
 // SAFETY: The counter is in a mapping that `self` owns.
 unsafe impl Device for Kernel {
     fn counter(&self) -> &AtomicU64 {
-        &self.counter
+        &self.page[0]
+    }
+
+    fn is_simulated(&self) -> bool {
+        false
     }
 
     fn features(&self) -> u32 {
@@ -90,21 +151,21 @@ unsafe impl Device for Kernel {
 
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {
         // SAFETY: The ioctl reads one such structure.
-        Errno::result(unsafe { ioctl::register(self.file.as_raw_fd(), &region) }).map(drop)
+        Errno::result(unsafe { ioctl::register(self.fd()?, &region) }).map(drop)
     }
 
     fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()> {
         // SAFETY: The ioctl reads one such structure.
-        Errno::result(unsafe { ioctl::replace(self.file.as_raw_fd(), &both) }).map(drop)
+        Errno::result(unsafe { ioctl::replace(self.fd()?, &both) }).map(drop)
     }
 
     fn unregister(&self, cookie: u64) -> nix::Result<()> {
         // SAFETY: The ioctl reads one `u64`.
-        Errno::result(unsafe { ioctl::unregister(self.file.as_raw_fd(), &cookie) }).map(drop)
+        Errno::result(unsafe { ioctl::unregister(self.fd()?, &cookie) }).map(drop)
     }
 
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize> {
-        let (fd, size) = (self.file.as_raw_fd(), size_of_val(events));
+        let (fd, size) = (self.fd()?, size_of_val(events));
         // SAFETY: The buffer has `size` bytes, and any bytes are a valid event.
         let bytes = Errno::result(unsafe { libc::read(fd, events.as_mut_ptr().cast(), size) })?;
         Ok(bytes as usize / size_of::<uapi::Event>())

@@ -9,7 +9,7 @@ pub use options::WatchOptions;
 use crate::{
     memory::ForkWord,
     sync::{
-        atomic::{self, AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
         lock, thread_token, Mutex, MutexGuard,
     },
     Error, Result,
@@ -57,6 +57,13 @@ impl Event {
             ended: raw.flags & uapi::EVENT_FLAG_ENDED != 0,
         }
     }
+}
+
+fn failure(action: &'static str, errno: Errno) -> Error {
+    if errno == device::LOST {
+        return Error::DescriptorLost;
+    }
+    Error::os(action, errno)
 }
 
 fn region(range: &Range<usize>, user_cookie: u64, flags: u32) -> uapi::RegisterIoctl {
@@ -121,6 +128,10 @@ impl Monitor {
         })
     }
 
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.device.is_simulated()
+    }
+
     /// Watches `range` under `cookie`, until it is deregistered: it stays watched after it fires.
     ///
     /// Ranges may be unaligned, unmapped, or overlap others. The call waits for any change to
@@ -138,6 +149,7 @@ impl Monitor {
     /// # Errors
     ///
     /// The same, and [`Error::NotOrdinary`].
+    #[inline]
     pub fn register_with(
         &self,
         range: Range<usize>,
@@ -169,7 +181,7 @@ impl Monitor {
             Errno::EINVAL => Error::BadRange(range),
             Errno::ENOSPC => Error::LimitReached,
             Errno::ENXIO => Error::NotOrdinary(range),
-            _ => Error::os("watch a range", errno),
+            _ => failure("watch a range", errno),
         })
     }
 
@@ -196,7 +208,7 @@ impl Monitor {
             // The device has ended the watch, but our caller may not have heard yet.
             Err(Errno::EINVAL) if backlog.cancel(cookie) => {}
             Err(Errno::EINVAL) => return Err(Error::UnknownCookie(cookie)),
-            Err(errno) => return Err(Error::os("stop watching a range", errno)),
+            Err(errno) => return Err(failure("stop watching a range", errno)),
         }
         Ok(())
     }
@@ -206,16 +218,28 @@ impl Monitor {
     /// This is two loads and a comparison, with no system call.
     #[inline]
     pub fn changed(&self) -> bool {
-        self.counter().wrapping_add(1) != self.handled.word().load(Ordering::Acquire)
+        self.handled_counter().is_none()
     }
 
+    /// The counter, if the callbacks for all of its events have returned.
     #[inline]
-    fn counter(&self) -> u64 {
+    pub(crate) fn handled_counter(&self) -> Option<u64> {
+        let counter = self.counter();
+        (counter.wrapping_add(1) == self.handled.word().load(Ordering::Acquire)).then_some(counter)
+    }
+
+    /// Only a relaxed load is sure to work on a read-only page. It is enough, since all that a new
+    /// value leads to is a system call.
+    #[inline]
+    pub(crate) fn counter(&self) -> u64 {
+        self.counter_word().load(Ordering::Relaxed)
+    }
+
+    /// It stays in place when the monitor moves.
+    #[inline]
+    pub(crate) fn counter_word(&self) -> &AtomicU64 {
         // SAFETY: `device` keeps it valid, by the contract of its trait.
-        let counter = unsafe { self.counter.as_ref() }.load(Ordering::Relaxed);
-        // Only a relaxed load is sure to work on a read-only page.
-        atomic::fence(Ordering::Acquire);
-        counter
+        unsafe { self.counter.as_ref() }
     }
 
     /// Calls `callback` for every event that was pending on entry, and perhaps some newer ones.
@@ -248,12 +272,14 @@ impl Monitor {
                 match backlog.refill(&*self.device) {
                     Ok(true) => continue,
                     Ok(false) => break goal,
-                    Err(errno) => return Err(Error::os("read events", errno)),
+                    Err(errno) => return Err(failure("read events", errno)),
                 }
             };
             if event.kind == uapi::EVENT_TYPE_INVAL {
                 drop(backlog);
                 callback(Event::new(event));
+                // If the callback forked, the child must neither read on nor publish.
+                self.check_process()?;
                 backlog = lock(&self.backlog);
             }
             backlog.advance();

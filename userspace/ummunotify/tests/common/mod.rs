@@ -7,7 +7,7 @@ use std::{
     ops::Range,
     sync::{Arc, Mutex, MutexGuard},
 };
-use ummunotify::{Access, Backend, Builder, Cache, Handle, Policy, Simulator};
+use ummunotify::{Access, Backend, Builder, Cache, Handle, Policy, Sharing, Simulator};
 
 pub const PAGE: usize = 4096;
 
@@ -16,31 +16,46 @@ pub fn pages(numbers: Range<usize>) -> Range<usize> {
     (1 << 30) + numbers.start * PAGE..(1 << 30) + numbers.end * PAGE
 }
 
-#[derive(Default)]
+pub fn errno(code: i32) -> io::Result<()> {
+    Err(io::Error::from_raw_os_error(code))
+}
+
+#[derive(Clone, Default)]
 pub struct Log {
     pub registered: usize,
+    /// The length of all registrations so far.
+    pub bytes: usize,
+    /// How often `register` was called, even in vain.
+    pub calls: usize,
     /// The regions not yet dropped, by serial number.
     pub alive: BTreeMap<usize, Range<usize>>,
 }
 
-type Check = dyn Fn(&Range<usize>, Access, usize) -> io::Result<()> + Send + Sync;
+type Check = dyn Fn(&Range<usize>, Access, &Log) -> io::Result<()> + Send + Sync;
 
 #[derive(Clone)]
 pub struct Mock {
     log: Arc<Mutex<Log>>,
-    /// Sees each request, and how many regions are alive.
-    check: Arc<Check>,
+    /// Sees each request first.
+    check: Option<Arc<Check>>,
 }
 
 impl Mock {
     pub fn new() -> Self {
-        Self::checking(|_, _, _| Ok(()))
+        Self { log: Arc::default(), check: None }
     }
 
+    /// `check` is also told how many regions are alive.
     pub fn checking(
         check: impl Fn(&Range<usize>, Access, usize) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { log: Arc::default(), check: Arc::new(check) }
+        Self::seeing_log(move |range, access, log| check(range, access, log.alive.len()))
+    }
+
+    pub fn seeing_log(
+        check: impl Fn(&Range<usize>, Access, &Log) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { log: Arc::default(), check: Some(Arc::new(check)) }
     }
 
     pub fn log(&self) -> MutexGuard<'_, Log> {
@@ -63,11 +78,16 @@ impl Backend for Mock {
     type Region = Region;
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
-        let alive = self.log().alive.len();
-        (self.check)(&range, access, alive)?;
+        self.log().calls += 1;
+        if let Some(check) = &self.check {
+            // It may block or panic, so it gets a copy.
+            let log = self.log().clone();
+            check(&range, access, &log)?;
+        }
         let mut log = self.log();
         let serial = log.registered;
         log.registered += 1;
+        log.bytes += range.len();
         log.alive.insert(serial, range.clone());
         Ok(Region { serial, range, access, log: self.log.clone() })
     }
@@ -85,24 +105,24 @@ impl Drop for Region {
 }
 
 /// A cache over a simulator, with no limits but those that `options` sets.
-pub fn cache(
-    mock: Mock,
-    options: impl FnOnce(Builder<Mock>) -> Builder<Mock>,
-) -> (Simulator, Cache<Mock>) {
+pub fn cache<B: Backend>(
+    mock: B,
+    options: impl FnOnce(Builder<B>) -> Builder<B>,
+) -> (Simulator, Cache<B>) {
     let (simulator, monitor) = Simulator::new().unwrap();
     let builder = Cache::builder(mock).monitor(monitor).policy(Policy::Required);
     (simulator, options(builder.max_bytes(usize::MAX)).build().unwrap())
 }
 
-pub fn try_get(
-    cache: &Cache<Mock>,
+pub fn try_get<B: Backend, S: Sharing>(
+    cache: &Cache<B, S>,
     range: Range<usize>,
     access: Access,
-) -> ummunotify::Result<Handle<Mock>> {
+) -> ummunotify::Result<Handle<B, S>> {
     // SAFETY: No device ever touches the memory.
     unsafe { cache.get(range, access) }
 }
 
-pub fn get(cache: &Cache<Mock>, range: Range<usize>) -> Handle<Mock> {
+pub fn get<B: Backend, S: Sharing>(cache: &Cache<B, S>, range: Range<usize>) -> Handle<B, S> {
     try_get(cache, range, Access::READ).unwrap()
 }

@@ -4,8 +4,9 @@
 //! with fixed buffers or files have completed. Until then the pages count against the memlock
 //! limit, so evicting makes no room.
 
-use ::io_uring::{opcode, IoUring, Probe};
+use ::io_uring::opcode;
 use std::{
+    os::fd::BorrowedFd,
     sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -18,11 +19,9 @@ pub(super) struct LateReleases(Mutex<Option<Instant>>);
 
 impl LateReleases {
     /// Returns `None` if this kernel is known to unpin at once.
-    pub(super) fn on(ring: &IoUring) -> Option<Self> {
+    pub(super) fn on(ring: BorrowedFd<'_>) -> Option<Self> {
         // No flag says so, but this operation is younger than the change, in backports too.
-        let mut probe = Probe::new();
-        let is_prompt = ring.submitter().register_probe(&mut probe).is_ok()
-            && probe.is_supported(opcode::ReadvFixed::CODE);
+        let is_prompt = super::table::has_operation(ring, opcode::ReadvFixed::CODE);
         (!is_prompt).then(|| Self(Mutex::new(None)))
     }
 

@@ -1,6 +1,11 @@
 //! Fixed buffers of an io_uring.
+//!
+//! io_uring always pins for writing, whatever the [`Access`]. A buffer is at most 1 GiB, or 1 TiB
+//! on Linux 7.3. On a `SINGLE_ISSUER` ring only the issuing thread can have a miss. Any thread may
+//! drop a handle, and the issuer's next call on the cache then empties the slot.
 
 mod late;
+mod table;
 
 use super::{Access, Backend};
 pub use ::io_uring::IoUring;
@@ -8,98 +13,109 @@ use late::LateReleases;
 use std::{
     fmt, io,
     ops::Range,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 /// The most fixed buffers that the kernel allows on a ring.
 pub const MAX_SLOTS: usize = 16_384;
 
-const NO_UPDATES: &str = "this io_uring cannot change a buffer table: use Linux 5.13 or later";
-const NO_FILES: &str = "this kernel's io_uring cannot pin a mapped file, unless it is a memfd or \
-                        is on tmpfs or hugetlbfs: copy the bytes to other memory";
+fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
 
-/// Registers memory in the slots of a ring's buffer table.
+/// Registers memory in some slots of any ring's buffer table.
 ///
-/// io_uring always pins for writing, whatever the [`Access`], and takes at most 1 GiB per buffer.
-/// On a `SINGLE_ISSUER` ring only the issuing thread may use the cache or drop its handles.
-pub struct FixedBuffers(Arc<Table>);
+/// It keeps a descriptor of its own, and not the ring. So the ring can be a runtime's, have entries
+/// of any size, and stay yours to borrow mutably.
+pub struct RingSlots(Arc<Slots>);
 
-struct Table {
-    ring: Arc<IoUring>,
+struct Slots {
+    ring: OwnedFd,
     free: Mutex<Vec<u16>>,
     late: Option<LateReleases>,
+    /// Whether we made the table, and so remove it.
+    owns_table: bool,
 }
 
-impl FixedBuffers {
-    /// Gives `ring`, which must have no buffer table yet, one with `slots` empty slots.
+impl RingSlots {
+    /// Uses these `slots` of the table of `ring`, which nothing else may use meanwhile.
     ///
-    /// The table is removed when the backend and all its buffers have been dropped.
-    pub fn new(ring: Arc<IoUring>, slots: usize) -> io::Result<Self> {
-        if !(1..=MAX_SLOTS).contains(&slots) {
-            let message = format!("a buffer table has 1 to {MAX_SLOTS} slots, not {slots}");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+    /// If the ring has no table, it gets one that ends with them. That one is removed when the
+    /// backend and all its buffers have been dropped.
+    pub fn new(ring: &impl AsRawFd, slots: Range<usize>) -> io::Result<Self> {
+        Self::over(ring, slots, true)
+    }
+
+    fn over(ring: &impl AsRawFd, slots: Range<usize>, may_have_table: bool) -> io::Result<Self> {
+        if slots.is_empty() || slots.end > MAX_SLOTS {
+            return Err(invalid(format!(
+                "a buffer table has 1 to {MAX_SLOTS} slots, so not {slots:?}"
+            )));
         }
-        // Empty entries work from Linux 5.13, and the flag for a sparse table only from 5.19.
-        let empty = vec![libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; slots];
-        // SAFETY: An empty slot exposes no memory.
-        let created = unsafe { ring.submitter().register_buffers(&empty) };
-        created.map_err(|error| explain(error, libc::EFAULT, NO_UPDATES))?;
-        let free = Mutex::new((0..slots as u16).rev().collect());
-        let late = LateReleases::on(&ring);
-        Ok(Self(Arc::new(Table { ring, free, late })))
-    }
-
-    /// The ring.
-    pub fn ring(&self) -> &Arc<IoUring> {
-        &self.0.ring
+        if ring.as_raw_fd() < 0 {
+            return Err(io::Error::from_raw_os_error(libc::EBADF));
+        }
+        // SAFETY: It is not -1, and is only duplicated, which fails if it is not open.
+        let ring = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }.try_clone_to_owned()?;
+        let owns_table = match table::create(ring.as_fd(), slots.end) {
+            Err(error) if may_have_table && error.raw_os_error() == Some(libc::EBUSY) => false,
+            result => result.map(|()| true)?,
+        };
+        if !owns_table {
+            table::clear(ring.as_fd(), slots.end as u16 - 1).map_err(|error| {
+                match error.kind() {
+                    io::ErrorKind::InvalidInput => invalid(format!(
+                        "the ring's buffer table has fewer than {} slots",
+                        slots.end
+                    )),
+                    _ => error,
+                }
+            })?;
+        }
+        let free = Mutex::new(slots.rev().map(|slot| slot as u16).collect());
+        let late = LateReleases::on(ring.as_fd());
+        Ok(Self(Arc::new(Slots { ring, free, late, owns_table })))
     }
 }
 
-/// Gives `error` a `reason`, if it is `errno`.
-fn explain(error: io::Error, errno: i32, reason: &str) -> io::Error {
-    if error.raw_os_error() == Some(errno) {
-        return io::Error::new(io::ErrorKind::Unsupported, reason);
-    }
-    error
-}
-
-impl Table {
+impl Slots {
     fn free(&self) -> MutexGuard<'_, Vec<u16>> {
         self.free.lock().unwrap_or_else(PoisonError::into_inner)
     }
-
-    /// Points a slot at `range`, or empties it if that is `0..0`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Backend::register`].
-    unsafe fn set(&self, index: u16, range: Range<usize>) -> io::Result<()> {
-        let buffer = libc::iovec { iov_base: range.start as *mut _, iov_len: range.len() };
-        // SAFETY: The kernel pins the pages, and the caller answers for how they are used.
-        unsafe { self.ring.submitter().register_buffers_update(index.into(), &[buffer], None) }
-    }
 }
 
-impl Drop for Table {
+impl Drop for Slots {
     fn drop(&mut self) {
-        let _ = self.ring.submitter().unregister_buffers();
+        if self.owns_table {
+            table::remove(self.ring.as_fd());
+        }
     }
 }
 
-impl Backend for FixedBuffers {
+impl Backend for RingSlots {
     type Region = FixedBuffer;
 
     unsafe fn register(&self, range: Range<usize>, _access: Access) -> io::Result<FixedBuffer> {
-        let full = || io::Error::new(io::ErrorKind::OutOfMemory, "the ring's buffer table is full");
-        let index = self.0.free().pop().ok_or_else(full)?;
+        const FULL: &str = "every slot of the ring's buffer table is in use: \
+                            drop some handles, or give the backend more slots";
+        let index =
+            self.0.free().pop().ok_or_else(|| io::Error::new(io::ErrorKind::OutOfMemory, FULL))?;
         // SAFETY: Our caller makes the same promise.
-        match unsafe { self.0.set(index, range) } {
-            Ok(()) => Ok(FixedBuffer { table: self.0.clone(), index }),
-            Err(error) => {
-                self.0.free().push(index);
-                Err(explain(error, libc::EOPNOTSUPP, NO_FILES))
-            }
-        }
+        unsafe { table::set(self.0.ring.as_fd(), index, range) }
+            .inspect_err(|_| self.0.free().push(index))?;
+        Ok(FixedBuffer { slots: self.0.clone(), index, is_cleared: false })
+    }
+
+    fn release(&self, mut buffer: FixedBuffer) -> Option<FixedBuffer> {
+        let cleared = table::clear(buffer.slots.ring.as_fd(), buffer.index);
+        // That is how a `SINGLE_ISSUER` ring refuses another thread.
+        buffer.is_cleared = !cleared.is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST));
+        (!buffer.is_cleared).then_some(buffer)
+    }
+
+    fn is_limited_per_user(&self) -> bool {
+        true
     }
 
     fn await_releases(&self) -> bool {
@@ -112,10 +128,56 @@ impl Backend for FixedBuffers {
     }
 }
 
+/// Like [`RingSlots`], for a shared ring whose whole table it makes and uses.
+pub struct FixedBuffers {
+    slots: RingSlots,
+    ring: Arc<IoUring>,
+}
+
+impl FixedBuffers {
+    /// Gives `ring`, which must have no buffer table yet, one with `slots` empty slots.
+    ///
+    /// The table is removed when the backend and all its buffers have been dropped.
+    pub fn new(ring: Arc<IoUring>, slots: usize) -> io::Result<Self> {
+        Ok(Self { slots: RingSlots::over(&*ring, 0..slots, false)?, ring })
+    }
+
+    /// The ring.
+    pub fn ring(&self) -> &Arc<IoUring> {
+        &self.ring
+    }
+}
+
+impl Backend for FixedBuffers {
+    type Region = FixedBuffer;
+
+    unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<FixedBuffer> {
+        // SAFETY: Our caller makes the same promise.
+        unsafe { self.slots.register(range, access) }
+    }
+
+    fn release(&self, buffer: FixedBuffer) -> Option<FixedBuffer> {
+        self.slots.release(buffer)
+    }
+
+    fn is_limited_per_user(&self) -> bool {
+        self.slots.is_limited_per_user()
+    }
+
+    fn await_releases(&self) -> bool {
+        self.slots.await_releases()
+    }
+
+    fn rejects_unmapped(&self) -> bool {
+        self.slots.rejects_unmapped()
+    }
+}
+
 /// One slot of the table.
 pub struct FixedBuffer {
-    table: Arc<Table>,
+    slots: Arc<Slots>,
     index: u16,
+    is_cleared: bool,
 }
 
 impl FixedBuffer {
@@ -127,11 +189,12 @@ impl FixedBuffer {
 
 impl Drop for FixedBuffer {
     fn drop(&mut self) {
-        // If this fails, the slot's next use releases the pages instead.
-        // SAFETY: An empty slot exposes no memory.
-        let _ = unsafe { self.table.set(self.index, 0..0) };
-        self.table.free().push(self.index);
-        if let Some(late) = &self.table.late {
+        if !self.is_cleared {
+            // If this fails, the slot's next use releases the pages instead.
+            let _ = table::clear(self.slots.ring.as_fd(), self.index);
+        }
+        self.slots.free().push(self.index);
+        if let Some(late) = &self.slots.late {
             late.note_release();
         }
     }

@@ -1,25 +1,38 @@
 //! `ummunotify status`
 
+mod metrics;
+mod table;
+
+pub use metrics::prometheus;
+
+use nix::unistd::User;
 use serde::Serialize;
-use std::{collections::BTreeMap, fmt, fs, io, io::Write, path::Path};
-use tabwriter::TabWriter;
+use std::{collections::BTreeMap, fs, io, os::fd::AsRawFd, path::Path};
 
 /// The sums over one process's open files.
 #[derive(Default, Serialize)]
 struct Process {
     pid: i32,
     command: String,
+    uid: u32,
+    /// The user's name, or else the number.
+    user: String,
+    slurm_job: Option<u64>,
+    /// All that it has pinned, through any cache or none.
+    pinned_bytes: u64,
     files: u64,
     regions: u64,
     pending: u64,
-    hits: Hits,
+    #[serde(rename = "hits")]
+    changes: Changes,
     refused: u64,
     /// What its user holds of `max_user_regions`, in all processes.
     user_regions: u64,
 }
 
+/// The invalidations that overlapped a watched region.
 #[derive(Default, Serialize)]
-struct Hits {
+struct Changes {
     unmapped: u64,
     replaced: u64,
     filtered: u64,
@@ -35,9 +48,9 @@ impl Process {
                     &mut self.regions
                 }
                 "pending" => &mut self.pending,
-                "hits-unmapped" => &mut self.hits.unmapped,
-                "hits-replaced" => &mut self.hits.replaced,
-                "hits-filtered" => &mut self.hits.filtered,
+                "hits-unmapped" => &mut self.changes.unmapped,
+                "hits-replaced" => &mut self.changes.replaced,
+                "hits-filtered" => &mut self.changes.filtered,
                 "refused" => &mut self.refused,
                 "user-regions" => {
                     self.user_regions = 0;
@@ -61,6 +74,26 @@ impl Limits {
     }
 }
 
+/// The counts of all processes since the module was loaded.
+#[derive(Serialize)]
+struct Totals {
+    changes: Changes,
+    refused: u64,
+}
+
+impl Totals {
+    /// Module 0.1.0 keeps none.
+    fn from(fdinfo: &str) -> Option<Self> {
+        let get = |wanted| entries(fdinfo).find(|(key, _)| *key == wanted).map(|(_, value)| value);
+        let changes = Changes {
+            unmapped: get("node-unmapped")?,
+            replaced: get("node-replaced")?,
+            filtered: get("node-filtered")?,
+        };
+        Some(Self { changes, refused: get("node-refused")? })
+    }
+}
+
 /// The module's keys and values in a descriptor's fdinfo.
 fn entries(fdinfo: &str) -> impl Iterator<Item = (&str, u64)> {
     fdinfo.lines().filter_map(|line| {
@@ -73,6 +106,7 @@ fn entries(fdinfo: &str) -> impl Iterator<Item = (&str, u64)> {
 pub struct Report {
     module_loaded: bool,
     limits: Limits,
+    totals: Option<Totals>,
     processes: Vec<Process>,
     /// How many processes this user may not look into.
     unreadable: usize,
@@ -104,7 +138,34 @@ fn plain_text(name: &[u8]) -> String {
     text
 }
 
-/// Nothing here waits for the process: that is why it reads `comm`, and not `cmdline`.
+/// Slurm names a job's cgroup `job_NUMBER`, in either version of cgroups.
+fn slurm_job(cgroups: &str) -> Option<u64> {
+    let mut parts =
+        cgroups.lines().filter(|line| line.contains("slurm")).flat_map(|line| line.split('/'));
+    parts.find_map(|part| part.strip_prefix("job_")?.parse().ok())
+}
+
+/// Adds who the process is, and what it has pinned.
+fn identify(process: &mut Process) -> io::Result<()> {
+    let read = |file| fs::read(format!("/proc/{}/{file}", process.pid));
+    let (name, status, cgroups) =
+        (read("comm")?, read("status")?, read("cgroup").unwrap_or_default());
+    let status = String::from_utf8_lossy(&status);
+    let number = |key| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    process.command = plain_text(name.strip_suffix(b"\n").unwrap_or(&name));
+    process.uid = number("Uid:").ok_or(io::ErrorKind::InvalidData)? as u32;
+    let user = User::from_uid(process.uid.into()).ok().flatten();
+    process.user = user.map_or(process.uid.to_string(), |user| plain_text(user.name.as_bytes()));
+    process.pinned_bytes = number("VmPin:").unwrap_or(0) << 10;
+    process.slurm_job = slurm_job(&String::from_utf8_lossy(&cgroups));
+    Ok(())
+}
+
+/// Nothing here waits for the process: that is why it reads neither `cmdline` nor `environ`.
 fn inspect(pid: i32, limits: &mut Limits) -> io::Result<Process> {
     let (mut process, mut seen) = (Process { pid, ..Process::default() }, Vec::new());
     for fd in numbers(format!("/proc/{pid}/fd"))? {
@@ -121,8 +182,7 @@ fn inspect(pid: i32, limits: &mut Limits) -> io::Result<Process> {
         }
     }
     if process.files > 0 {
-        let name = fs::read(format!("/proc/{pid}/comm"))?;
-        process.command = plain_text(name.strip_suffix(b"\n").unwrap_or(&name));
+        identify(&mut process)?;
     }
     Ok(process)
 }
@@ -139,47 +199,15 @@ pub fn survey() -> io::Result<Report> {
             _ => {}
         }
     }
-    let module_loaded = !processes.is_empty() || crate::kernel::module_is_loaded();
-    Ok(Report { module_loaded, limits, processes, unreadable })
-}
-
-impl Report {
-    fn table(&self) -> io::Result<String> {
-        let mut text = Vec::new();
-        let mut table = TabWriter::new(&mut text);
-        writeln!(
-            table,
-            "PID\tCOMMAND\tFILES\tREGIONS\tPENDING\tUNMAPPED\tREPLACED\tFILTERED\tREFUSED\tUSER-REGIONS"
-        )?;
-        for process in &self.processes {
-            let Process { pid, command, files, regions, pending, hits, refused, user_regions } =
-                process;
-            let Hits { unmapped, replaced, filtered } = hits;
-            let counts =
-                [files, regions, pending, unmapped, replaced, filtered, refused, user_regions];
-            writeln!(table, "{pid}\t{command}\t{}", counts.map(u64::to_string).join("\t"))?;
-        }
-        table.flush()?;
-        Ok(String::from_utf8_lossy(&text).into_owned())
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.module_loaded {
-            return writeln!(f, "The module is not loaded. `ummunotify doctor` says what to do.");
-        } else if self.processes.is_empty() {
-            writeln!(f, "No process that this user can read has the device open.")?;
-        } else {
-            f.write_str(&self.table().map_err(|_| fmt::Error)?)?;
-            let limits = self.limits.0.iter().map(|(name, value)| format!("{name}={value}"));
-            writeln!(f, "Limits: {}", Vec::from_iter(limits).join(" "))?;
-        }
-        match self.unreadable {
-            0 => Ok(()),
-            count => writeln!(f, "Processes that could not be read: {count}. Root can read all."),
-        }
-    }
+    // Any file shows the node's figures, and one that registers nothing costs nobody anything.
+    let own = fs::File::open(ummunotify::DEVICE_PATH);
+    let fdinfo =
+        own.and_then(|own| fs::read_to_string(format!("/proc/self/fdinfo/{}", own.as_raw_fd())));
+    let module_loaded =
+        fdinfo.is_ok() || !processes.is_empty() || crate::kernel::module_is_loaded();
+    let fdinfo = fdinfo.unwrap_or_default();
+    limits.add(&fdinfo);
+    Ok(Report { module_loaded, limits, totals: Totals::from(&fdinfo), processes, unreadable })
 }
 
 #[cfg(test)]
@@ -190,6 +218,16 @@ mod tests {
     fn hostile_names_become_plain_text() {
         assert_eq!(plain_text(b"\x1b[2J\nx\xff"), r"\u{1b}[2J\nx\xff");
         assert_eq!(plain_text("\u{202e}\u{9b}é".as_bytes()), r"\u{202e}\u{9b}é");
+    }
+
+    #[test]
+    fn a_slurm_job_is_found_in_either_version_of_cgroups() {
+        let cgroups = [
+            "0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_0",
+            "3:cpu:/\n2:memory:/slurm_n1/uid_1000/job_7/step_batch",
+            "0::/user.slice/job_9",
+        ];
+        assert_eq!(cgroups.map(slurm_job), [Some(42), Some(7), None]);
     }
 
     #[test]

@@ -1,0 +1,165 @@
+//! The ways to get a registration.
+
+use super::{lookup::entry::Reference, shared::Pinned, Cache, Handle, Sharing};
+use crate::{Access, Backend, Error, Result};
+use std::ops::Range;
+
+impl<B: Backend, S: Sharing> Cache<B, S> {
+    /// Returns a registration that covers `range` with at least `access`.
+    ///
+    /// A hit takes no lock and makes no system call. If the range cannot be cached, because the
+    /// device is absent or the limits are filled with entries in use, the handle is to a
+    /// registration of its own.
+    ///
+    /// # Errors
+    ///
+    /// Chiefly [`Error::BadRange`], [`Error::Unmapped`], [`Error::Backend`] and [`Error::Forked`].
+    ///
+    /// # Safety
+    ///
+    /// The registration outlives any borrow of the memory, and can cover its neighbours. Let the
+    /// device, or a peer, touch only bytes of `range`, only while you hold the handle, and only as
+    /// Rust's rules would let you touch them yourself at that time.
+    ///
+    /// Another cache may evict the entry. So if the backend borrows anything, do not leak the cache
+    /// beyond that borrow, as with [`std::mem::forget`].
+    #[inline(always)]
+    pub unsafe fn get(&self, range: Range<usize>, access: Access) -> Result<Handle<B, S>> {
+        // SAFETY: Our caller makes the same promise.
+        unsafe {
+            match self.quick_hit(range.clone(), access.bits().into()) {
+                Some(handle) => Ok(handle),
+                None => self.get_slowly(range, access).map(Handle::new),
+            }
+        }
+    }
+
+    /// Like [`get`](Self::get), for `len` bytes at `start`.
+    ///
+    /// An empty buffer is no error. Its handle is to its own page where that is possible and no peer
+    /// gets access, and otherwise to a spare one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    #[inline(always)]
+    pub unsafe fn get_at<T>(
+        &self,
+        start: *const T,
+        len: usize,
+        access: Access,
+    ) -> Result<Handle<B, S>> {
+        let start = start as usize;
+        // SAFETY: Our caller makes the same promise.
+        unsafe {
+            match self.quick_hit(start..start.wrapping_add(len), access.bits().into()) {
+                Some(handle) => Ok(handle),
+                None if len == 0 => self.get_empty(start, access).map(Handle::new),
+                None => self.get_slowly(start..start.saturating_add(len), access).map(Handle::new),
+            }
+        }
+    }
+
+    /// Like [`get_at`](Self::get_at), for the bytes of a slice.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get). The borrow ends with this call, and protects nothing after it.
+    #[inline(always)]
+    pub unsafe fn get_slice<T>(&self, slice: &[T], access: Access) -> Result<Handle<B, S>> {
+        // SAFETY: Our caller makes the same promise.
+        unsafe { self.get_at(slice.as_ptr(), size_of_val(slice), access) }
+    }
+
+    /// Makes a registration of its own, which ends with its last handle.
+    ///
+    /// Use it for a buffer that will not come back, or for a key that must not outlive a transfer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    pub unsafe fn get_uncached(&self, range: Range<usize>, access: Access) -> Result<Handle<B, S>> {
+        self.prepare(&range)?;
+        // SAFETY: Our caller makes the same promise.
+        unsafe { self.shared.miss(range, access, false) }.map(Handle::new)
+    }
+
+    /// Most hits, and nothing else. The C library calls it before it checks its arguments.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn quick_hit(&self, range: Range<usize>, access: u32) -> Option<Handle<B, S>> {
+        if range.start >= range.end {
+            return None;
+        }
+        let entry = if S::IS_LOCAL {
+            // SAFETY: Such a cache has no reaper, and is evicted from only on its own thread.
+            unsafe { self.reader.hit_alone(&range, access) }
+        } else {
+            self.reader.hit(&range, access)
+        };
+        entry.map(Handle::new)
+    }
+
+    #[inline]
+    fn prepare(&self, range: &Range<usize>) -> Result<()> {
+        self.shared.fork.check()?;
+        if range.is_empty() {
+            return Err(Error::BadRange(range.clone()));
+        }
+        self.shared.catch_up()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::get`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn get_slowly(
+        &self,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Reference<Pinned<B>>> {
+        self.prepare(&range)?;
+        match self.reader.find(&range, access.bits().into()) {
+            Some(entry) => self.check(&entry).map(|()| entry),
+            // SAFETY: Our caller makes the same promise.
+            None => unsafe { self.shared.miss(range, access, true) },
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::get`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn get_empty(&self, start: usize, access: Access) -> Result<Reference<Pinned<B>>> {
+        // SAFETY: The device touches no bytes at all.
+        let get = |range| unsafe { self.get_slowly(range, access) };
+        if !self.shared.config.is_own_memory {
+            let start = start.min(self.shared.config.max_end - 1);
+            return get(start..start + 1);
+        }
+        // io_uring wants even an empty transfer to lie in its buffer.
+        let may_be_real = start >= self.shared.page_size && access.remote().is_empty();
+        let own = may_be_real.then(|| get(start..start.saturating_add(1)).ok()).flatten();
+        own.map_or_else(|| get(self.shared.process.spare_page()?), Ok)
+    }
+
+    /// In checking mode, fails if the entry's pages have changed with no event.
+    fn check(&self, entry: &Reference<Pinned<B>>) -> Result<()> {
+        let Some(frames) = &self.shared.config.frames else { return Ok(()) };
+        if frames.are_unchanged(entry.id(), &entry.range())? {
+            return Ok(());
+        }
+        // A change that began after this get did is no fault, and has its event by now.
+        self.shared.catch_up()?;
+        if entry.is_live() {
+            return Err(Error::Stale(entry.range()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,4 @@
+//! All that a hit touches. It takes no lock, and writes only to the entry that it finds.
+
+pub(super) mod entry;
+pub(super) mod page_map;
