@@ -48,7 +48,7 @@ On this machine
   make libs              Build the C libraries and the ummunotify command
   make install           Install them, with [PREFIX=dir] [LIBDIR=dir] [DESTDIR=dir]
   make uninstall         Remove them
-  make rust-analyzer     Describe kmod/ to an editor, in rust-project.json
+  make rust-analyzer     Describe kmod/ to an editor, in kmod/rust-project.json
   make install-node      On Debian 12 or 13: build the packages, install them, and load the module
 
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)

@@ -20,7 +20,7 @@ tracked() { git -c safe.directory="$CHECKOUT" "$@"; }
 
 lint_text() {
     tracked ls-files -z '*.rs' | xargs -0 rustfmt --check
-    tracked grep -zlE '^#!.*\b(ba)?sh$|^# shellcheck shell=' |
+    tracked grep -zlE '^#!.*\b(ba)?sh$|^# shellcheck shell=' -- ':!*.md' |
         xargs -0 shellcheck --external-sources --source-path=SCRIPTDIR
     tracked ls-files -z '*.py' | xargs -0 flake8 --max-line-length=100
     make -s -C userspace check-header || die "a C header is out of date: run 'make header'"

@@ -32,12 +32,13 @@ compile_first_release_tests() {
 }
 
 stage_first_release() {
-    local stage=$FIRST/stage compile=(gcc -O2 -Wall -Wextra -Werror -D_GNU_SOURCE "$FIRST/tree/vm-tests/c/capi.c")
+    local out=$FIRST/stage
+    local compile=(gcc -O2 -Wall -Wextra -Werror -D_GNU_SOURCE "$FIRST/tree/vm-tests/c/capi.c")
     # A folder of its own, since its crates have the same names as today's.
     (cd "$FIRST/tree" && CARGO_TARGET_DIR=$FIRST/target cargo build --locked -p ummunotify-capi)
-    install -D "$FIRST/target/debug/libummunotify_capi.so" "$stage/lib/libummunotify.so.0"
-    "${compile[@]}" -o "$stage/capi" -I"$FIRST/tree/userspace/capi/include" "$stage/lib/libummunotify.so.0"
-    "${compile[@]}" -o "$stage/capi-rebuilt" -I"$STAGE/include" -L"$STAGE/lib" -lummunotify
+    install -D "$FIRST/target/debug/libummunotify_capi.so" "$out/lib/libummunotify.so.0"
+    "${compile[@]}" -o "$out/capi" -I"$FIRST/tree/userspace/capi/include" "$out/lib/libummunotify.so.0"
+    "${compile[@]}" -o "$out/capi-rebuilt" -I"$STAGE/include" -L"$STAGE/lib" -lummunotify
     is_backports_series || return 0
     cp -aTu "$FIRST/tree" "$FIRST/$KERNEL_NAME"
     make -C "$FIRST/$KERNEL_NAME" KDIR="$KDIR" "${KERNEL_MAKE[@]}"

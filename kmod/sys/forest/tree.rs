@@ -7,7 +7,11 @@
 //! doubles the time for which a hit can hold the spinlock.
 
 use crate::span::Span;
-use core::{mem::MaybeUninit, ptr::NonNull};
+use core::{
+    mem::MaybeUninit,
+    ptr::NonNull,
+    sync::atomic::{compiler_fence, Ordering},
+};
 
 /// `struct interval_tree_node`
 #[derive(Clone, Copy, Default)]
@@ -49,16 +53,16 @@ impl Tree {
         // What starts before this cannot reach the span, and nor can anything to its left.
         let earliest = span.first.saturating_sub(longest);
         loop {
-            while read(node).start < earliest {
-                node = read(node).right?;
-            }
             let here = read(node);
             if here.start > span.last {
                 node = here.left?;
                 continue;
             }
+            // Without this, the compiler keeps `start` in a register, at an instruction a level.
+            compiler_fence(Ordering::Acquire);
+            let is_near = here.start >= earliest;
             let reaches = |left| read(left).subtree_last >= span.first;
-            if here.last >= span.first || here.left.is_some_and(reaches) {
+            if is_near && (here.last >= span.first || here.left.is_some_and(reaches)) {
                 return Some(node);
             }
             node = here.right?;

@@ -611,8 +611,14 @@ static inline int ummunotify_cache_get_inline(const ummunotify_cache *cache, con
                                               ummunotify_handle **out) {
   ummunotify_handle *hit = cache && out ? ummunotify_cache_hit(cache, address, length, access) : 0;
 
-  if (__builtin_expect(!hit, 0))
-    return ummunotify_cache_get(cache, address, length, access, out);
+  if (__builtin_expect(!hit, 0)) {
+    ummunotify_handle *got;
+    int status = ummunotify_cache_get(cache, address, length, access, out ? &got : 0);
+
+    if (out)
+      *out = got;
+    return status;
+  }
   *out = hit;
   return 0;
 }

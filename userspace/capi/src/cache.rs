@@ -126,10 +126,20 @@ pub unsafe extern "C" fn ummunotify_cache_hit(
     // SAFETY: Our caller makes the same promise.
     unsafe {
         match &cache.0 {
-            Kind::Local(cache) => cache.quick_hit(range, access).map_or(null_mut(), handle::local),
+            Kind::Local(cache) => match cache.quick_hit(range, access) {
+                Some(hit) => handle::local(hit),
+                None => no_hit(),
+            },
             Kind::Shared(cache) => shared_hit(cache, range.start, range.end, access),
         }
     }
+}
+
+/// As a call, it keeps a hit from paying for a choice between two results.
+#[cold]
+#[inline(never)]
+extern "C" fn no_hit() -> *mut CHandle {
+    std::hint::black_box(null_mut())
 }
 
 /// It is apart so that a hit in a cache for one thread needs no stack frame.

@@ -117,6 +117,7 @@ impl<T> WipedOnFork<T> {
     /// # Safety
     ///
     /// Zero bytes must be a valid `T`, and it must hold only atomics.
+    #[allow(unused_variables)] // Each configuration uses only one of `zero` and the pages.
     pub(crate) unsafe fn new(zero: impl FnOnce() -> T) -> Result<Self> {
         // SAFETY: Our caller makes the same promise. To a reader, the wipe is a store of zero.
         let pages = unsafe {
@@ -126,9 +127,8 @@ impl<T> WipedOnFork<T> {
             pages
         };
         #[cfg(loom)]
-        return Ok(Self((pages, std::sync::Arc::new(zero())).1));
-        #[cfg(not(loom))]
-        Ok(Self((zero, pages).1))
+        let pages = std::sync::Arc::new(zero());
+        Ok(Self(pages))
     }
 }
 

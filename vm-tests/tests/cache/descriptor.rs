@@ -58,6 +58,10 @@ fn a_reaper_whose_descriptors_have_gone_neither_hangs_nor_writes_to_their_heirs(
     in_child(|| {
         let first = File::open("/dev/null").unwrap().as_raw_fd();
         let cache = Cache::builder(AcceptsAnything).reaper(true).build().unwrap();
+        let memory = Mapping::pages(1);
+        try_get(&cache, memory.range(), Access::READ).unwrap();
+        discard(memory.range());
+        vm_tests::eventually("the reaper runs", || cache.stats().entries == 0);
         // SAFETY: It breaks the ownership of those descriptors, which is the test.
         assert_eq!(unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) }, 0);
         let heirs = [(); 4].map(|()| UnixStream::pair().unwrap());

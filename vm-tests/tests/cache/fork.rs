@@ -88,12 +88,28 @@ fn hooks_work_on_the_device_but_not_in_a_child() {
 
 #[test]
 fn a_childs_drop_of_the_last_handle_leaves_the_backend_alone() {
-    let (memory, Rig { cache, ring }) = (Mapping::shared(1), Rig::new());
+    /// Its destructor leaves a mark in memory that both processes share.
+    struct Marking(usize);
+    impl Backend for Marking {
+        type Region = ();
+        unsafe fn register(&self, _: Range<usize>, _: Access) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    impl Drop for Marking {
+        fn drop(&mut self) {
+            store(self.0, 42);
+        }
+    }
+    let memory = Mapping::shared(1);
+    let cache = Cache::builder(Marking(memory.start)).build().unwrap();
     let mut handle = Some(try_get(&cache, memory.range(), Access::READ).unwrap());
     drop(cache);
-    // The backend's destructor would remove the buffer table of the ring that both share.
+    store(memory.start, 0);
     in_child(|| handle = None);
-    assert!(ring.is_fresh(handle.unwrap().index(), memory.start));
+    assert_eq!(load(memory.start), 0);
+    drop(handle);
+    assert_eq!(load(memory.start), 42);
 }
 
 #[test]

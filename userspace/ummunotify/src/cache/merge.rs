@@ -7,9 +7,9 @@
 
 use super::{
     lookup::entry::{Id, Payload},
-    miss::Want,
     shared::Config,
     state::ledger::Ledger,
+    want::Want,
 };
 
 /// A merged registration is at most this many times the request, or [`FLOOR`] bytes.

@@ -5,6 +5,7 @@ use super::{
     merge,
     shared::{Basis, Pinned, Shared},
     state::ledger::{Ledger, Retired},
+    want::{Caching, Want},
 };
 use crate::{
     memory,
@@ -24,24 +25,6 @@ const TRIES: usize = 3;
 const ADDRESS_LIMIT: usize = usize::MAX / 4;
 
 type Guard<'a, B> = MutexGuard<'a, Ledger<Pinned<B>>>;
-
-/// Something to register.
-#[derive(Clone)]
-pub(super) struct Want {
-    pub(super) range: Range<usize>,
-    pub(super) access: Access,
-    /// See [`Ledger::fill`].
-    alone_at: Option<u64>,
-    pub(super) caching: Caching,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Caching {
-    /// The range is wider than the request, so it is of use only if it can be cached.
-    OrFail,
-    IfPossible,
-    Never,
-}
 
 /// An entry on its way to being filled. Dropping it undoes the watch and the bookkeeping.
 struct Claim<'a, B: Backend> {
@@ -267,12 +250,5 @@ impl<B: Backend> Shared<B> {
         drop(ledger);
         self.dispose(&retired);
         Ok((entry, is_trusted && !is_live))
-    }
-}
-
-impl Want {
-    /// The same request, grown by a merge.
-    pub(super) fn grown(&self, range: Range<usize>, access: Access) -> Self {
-        Self { range, access, alone_at: None, caching: Caching::OrFail }
     }
 }

@@ -17,6 +17,8 @@ mod shared;
 mod siblings;
 mod state;
 mod stats;
+mod visits;
+mod want;
 
 pub use builder::Builder;
 pub use handle::{AnyThread, Handle, LocalHandle, OneThread, Sharing};

@@ -5,18 +5,13 @@
 
 use super::{
     limits,
-    miss::{Caching, Want},
     shared::{Pinned, Shared},
     siblings::Sibling,
     state::ledger::Ledger,
-    Mode,
+    want::{Caching, Want},
 };
-use crate::{
-    memory,
-    sync::{thread_token, MutexGuard},
-    Backend,
-};
-use std::{io, sync::atomic::Ordering::Relaxed, thread, time::Duration};
+use crate::{memory, sync::MutexGuard, Backend};
+use std::{io, thread, time::Duration};
 
 /// How often one get waits for memory that is on its way back.
 const MOST_WAITS: usize = 200;
@@ -91,43 +86,5 @@ impl<B: Backend> Shared<B> {
         drop(ledger);
         self.process.evict(ours, excess);
         self.ledger()
-    }
-}
-
-impl<B: Backend> Sibling for Shared<B> {
-    fn bytes_within_reach(&self) -> usize {
-        let is_within_reach = self.config.is_own_memory
-            && (self.config.releases_anywhere || self.home().load(Relaxed) == thread_token());
-        if is_within_reach {
-            self.ledger().cached_bytes()
-        } else {
-            0
-        }
-    }
-
-    fn evict(&self, wanted: usize) -> bool {
-        self.edit(|ledger, retired| {
-            let mut freed = 0;
-            while freed < wanted {
-                let Some(len) = ledger.evict(usize::MAX, retired) else { break };
-                freed += len;
-            }
-            freed > 0
-        })
-    }
-
-    fn report(&self) {
-        if !self.config.print_stats {
-            return;
-        }
-        let mode = match self.mode() {
-            Mode::Cached if !self.config.is_own_memory => "cached (a peer's memory)".into(),
-            mode => mode.to_string(),
-        };
-        let ledger = self.ledger();
-        let refusal = ledger.last_refusal.as_ref().map(|error| format!("; last refusal: {error}"));
-        let line = format!("{mode}: {}{}", ledger.stats(), refusal.unwrap_or_default());
-        drop(ledger);
-        super::settings::say(&line);
     }
 }

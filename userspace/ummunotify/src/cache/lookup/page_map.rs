@@ -105,7 +105,9 @@ impl<P: Payload> Reader<P> {
             unsafe {
                 let leaf = follow(link)?;
                 link = &leaf.below;
-                Some(NonNull::new_unchecked(leaf.slots[page % SLOTS].load(Acquire)).as_ref())
+                let entry = leaf.slots[page % SLOTS].load(Acquire);
+                std::hint::assert_unchecked(!entry.is_null());
+                Some(&*entry)
             }
         })
     }

@@ -11,16 +11,16 @@ const CHUNK: usize = if cfg!(loom) { 2 } else { 64 };
 /// Where an entry is in its life. Each arrow is a method of the ledger.
 ///
 /// ```text
-///          claim           admit            fill          evict
-/// Vacant --------> Apart --------> Pending ------> Live --------> Evicted
-///                  ^ ^ |              |             |                |
-///                  | | |              | kill        | kill           |
-///                  | | |    fill      v             |                |
-///                  | +-|---------- Doomed           |                |
-///                  +---|----------------------------+                |
-///                      +--------> Vacant <---------------------------+
-///                        vacate                  vacate
+///         claim          admit            fill         evict            vacate
+/// Vacant ------> Apart -------> Pending -------> Live -------> Evicted --------> Vacant
+///                 ^ ^              | kill         | kill
+///                 | |    fill      v              |
+///                 | +----------- Doomed           |
+///                 +-------------------------------+
 /// ```
+///
+/// An entry that is apart is vacated with its last handle, and one that was never filled is vacated
+/// by its miss.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Phase {
     #[default]
