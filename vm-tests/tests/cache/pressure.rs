@@ -51,11 +51,14 @@ fn two_caches_in_one_process_take_turns() {
 }
 
 #[test]
-fn caches_share_the_default_budget() {
+fn caches_share_the_default_budget_and_leave_one_with_its_own_alone() {
     with_8_mib(|| {
+        let (large, apart) = (buffer(3 * MIB), Rig::with(4, |b| b.max_bytes(usize::MAX)));
+        apart.get(large.range());
         let (buffers, rigs) = ([(); 3].map(|()| buffer(MIB)), [(); 2].map(|()| Rig::new()));
         (0..3).for_each(|index| assert!(rigs[index / 2].get(buffers[index].range()).is_cached()));
         assert_eq!(rigs.each_ref().map(|rig| rig.cache.stats().pinned_bytes), [MIB; 2]);
+        assert_eq!(apart.cache.stats().entries, 1);
     });
 }
 

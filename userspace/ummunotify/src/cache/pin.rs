@@ -50,7 +50,7 @@ impl<B: Backend> Shared<B> {
                 break;
             }
             let has_hope = self.evict(len)
-                || self.config.is_own_memory && self.process.evict(0, len)
+                || self.config.is_own_memory && self.process.evict(len)
                 || want.caching != Caching::OrFail && waits.next().is_some() && self.wait();
             // Even without hope there is one last try, since another thread may just have evicted.
             may_retry = has_hope && want.caching != Caching::OrFail;
@@ -84,7 +84,7 @@ impl<B: Backend> Shared<B> {
             return ledger;
         }
         drop(ledger);
-        self.process.evict(ours, excess);
+        self.process.evict_from_pool(excess, ours);
         self.ledger()
     }
 }

@@ -15,6 +15,8 @@ use std::{
 pub(super) trait Sibling: Send + Sync {
     /// How many bytes it caches, or 0 if the calling thread may not evict them.
     fn bytes_within_reach(&self) -> usize;
+    /// Whether those count against the default budget.
+    fn is_pooled(&self) -> bool;
     /// Evicts up to `wanted` bytes. Returns whether there was anything to evict.
     fn evict(&self, wanted: usize) -> bool;
     /// Prints its counts, if it was asked to.
@@ -80,15 +82,28 @@ impl Process {
         seat.write().unwrap_or_else(PoisonError::into_inner).take();
     }
 
-    /// Evicts up to `wanted` bytes from the largest cache that has any idle, among those with more
-    /// than `above` bytes. Returns whether there was one.
-    pub(super) fn evict(&self, above: usize, wanted: usize) -> bool {
+    /// Evicts up to `wanted` bytes from the largest cache that has any idle. Returns whether there
+    /// was one.
+    pub(super) fn evict(&self, wanted: usize) -> bool {
+        self.evict_among(wanted, |cache| {
+            Some(cache.bytes_within_reach()).filter(|&bytes| bytes > 0)
+        })
+    }
+
+    /// The same, among the caches that hold more than `ours` of the default budget.
+    pub(super) fn evict_from_pool(&self, wanted: usize, ours: usize) {
+        self.evict_among(wanted, |cache| {
+            Some(cache.bytes_within_reach()).filter(|&bytes| cache.is_pooled() && bytes > ours)
+        });
+    }
+
+    /// `size` gives `None` for a cache that is to be spared.
+    fn evict_among(&self, wanted: usize, size: impl Fn(&dyn Sibling) -> Option<usize>) -> bool {
         let seats = self.seats().clone();
-        let sized = |seat| Some((visit(seat, |cache| cache.bytes_within_reach())?, seat));
-        let mut larger =
-            Vec::from_iter(seats.iter().filter_map(sized).filter(|&(bytes, _)| bytes > above));
-        larger.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
-        larger.iter().any(|(_, seat)| visit(seat, |cache| cache.evict(wanted)) == Some(true))
+        let mut sized =
+            Vec::from_iter(seats.iter().filter_map(|seat| Some((visit(seat, &size)??, seat))));
+        sized.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
+        sized.iter().any(|(_, seat)| visit(seat, |cache| cache.evict(wanted)) == Some(true))
     }
 
     /// A page that holds nothing, to register for a buffer that has no address.

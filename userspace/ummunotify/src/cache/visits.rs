@@ -15,6 +15,10 @@ impl<B: Backend> Sibling for Shared<B> {
         }
     }
 
+    fn is_pooled(&self) -> bool {
+        self.config.limits.pool.is_some()
+    }
+
     fn evict(&self, wanted: usize) -> bool {
         self.edit(|ledger, retired| {
             let mut freed = 0;
