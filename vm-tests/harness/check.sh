@@ -80,9 +80,10 @@ weaken() {
     sed -i -E "$2{/fence\(/d}" "$1"
     with_loom test --no-run >"$log" 2>&1 || die "$1:$2 does not build when it is weakened: see $log"
     if with_loom test >"$log" 2>&1; then
-        die "$1:$2 can be weakened, and loom does not notice"
+        echo "$1:$2 can be weakened, and loom does not notice" | tee -a unnoticed
+    else
+        echo "$1:$2 is needed"
     fi
-    echo "$1:$2 is needed"
     cp "$CHECKOUT/$1" "$1"
 }
 
@@ -97,4 +98,5 @@ test_orderings() {
     while IFS=: read -r file line _; do
         weaken "$file" "$line"
     done < <(cd "$CHECKOUT" && grep -rnE '\b(Acquire|Release)\)' $source/cache/lookup $source/monitor)
+    [[ ! -f unnoticed ]] || die "either an ordering is needless, or a model check is missing"
 }

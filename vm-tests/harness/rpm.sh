@@ -70,8 +70,9 @@ test_rpm() {
     prepare_kernel
     build_rpms "$WORK/rpms"
     quietly "Checking them in an empty root" check_rpms
+    # That root has no kernel headers.
     "$WORK/el9-cc" -D_GNU_SOURCE -o "$WORK/rpm-capi" vm-tests/c/capi.c -I"$root/usr/include" \
-        -L"$root/usr/lib64" -lummunotify
+        -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu -L"$root/usr/lib64" -lummunotify
     BUILD=packaged MODULE_FILE=$WORK/rpm-module/ummunotify.ko \
         boot "$loader $root/usr/bin/ummunotify doctor && $loader $WORK/rpm-capi"
     in_empty_root --erase ummunotify-{common,dkms,libs,tools,devel}

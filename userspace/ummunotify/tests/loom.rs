@@ -150,19 +150,45 @@ fn a_hit_after_another_threads_drain_sees_what_that_retired() {
     });
 }
 
-/// The other thread's first miss takes a new leaf, and its second a new chunk of entries.
-#[test]
-fn a_hit_on_what_another_thread_has_just_made() {
-    for page in [2, 3] {
-        check(move || {
-            let cache = Arc::new(cache(Mock::new(), |b| b).1);
-            use_page(&cache, 0);
-            let theirs = cache.clone();
-            let other = spawn(move || (2..=page).for_each(|page| _ = use_page(&theirs, page)));
-            use_page(&cache, page);
-            other.join().unwrap();
+/// Runs `second` after another thread has run `first`, but with nothing that orders the two. The
+/// cache holds page 0.
+fn one_after_the_other(first: fn(&Cache<Mock>), second: fn(&Cache<Mock>)) {
+    check(move || {
+        let world = Arc::new((cache(Mock::new(), |b| b).1, AtomicBool::new(false)));
+        use_page(&world.0, 0);
+        let theirs = world.clone();
+        let other = spawn(move || {
+            first(&theirs.0);
+            theirs.1.store(true, Relaxed);
         });
-    }
+        while !world.1.load(Relaxed) {
+            thread::yield_now();
+        }
+        second(&world.0);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_hit_through_a_leaf_that_another_thread_has_just_made() {
+    one_after_the_other(|cache| _ = use_page(cache, 2), |cache| _ = use_page(cache, 2));
+}
+
+/// Page 2 takes the last entry of the first chunk, and page 1 has its leaf already.
+#[test]
+fn a_hit_on_an_entry_that_another_thread_has_just_made() {
+    one_after_the_other(
+        |cache| _ = (use_page(cache, 2), use_page(cache, 1)),
+        |cache| _ = use_page(cache, 1),
+    );
+}
+
+#[test]
+fn a_hit_on_an_entry_that_another_thread_has_just_reused() {
+    one_after_the_other(
+        |cache| _ = (cache.flush(), use_page(cache, 0)),
+        |cache| _ = use_page(cache, 0),
+    );
 }
 
 #[test]
