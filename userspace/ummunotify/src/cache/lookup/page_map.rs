@@ -24,7 +24,7 @@ use super::entry::{Entry, Id, Payload, Reference};
 use crate::{
     memory::WipedOnFork,
     sync::{
-        atomic::{AtomicPtr, AtomicU64, Ordering::*},
+        atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
         Unshared,
     },
     Result,
@@ -32,7 +32,7 @@ use crate::{
 use std::{
     ops::Range,
     ptr::{self, NonNull},
-    sync::{atomic::AtomicUsize, Arc},
+    sync::Arc,
 };
 
 const PAGE_SHIFT: u32 = 12;
@@ -48,7 +48,7 @@ struct Leaf<P> {
     slots: [AtomicPtr<Entry<P>>; SLOTS],
     below: Link<P>,
     /// How many slots are not empty. Only the writer uses it.
-    used: AtomicUsize,
+    used: std::sync::atomic::AtomicUsize,
 }
 
 /// A forked child finds it empty. Only the pages of it that are in use take memory.
@@ -59,6 +59,9 @@ struct Directory<P> {
     /// Stands in for the counter of a cache that has no device.
     still: AtomicU64,
     places: [Link<P>; PLACES],
+    /// For each place, which bits of a page's number a hit uses for its slot. It is less than
+    /// [`SLOTS`], and is 0 if one entry has the whole leaf, so that long entries take few cache lines.
+    masks: [AtomicUsize; PLACES],
 }
 
 /// # Safety
@@ -68,6 +71,19 @@ struct Directory<P> {
 unsafe fn follow<'a, P>(link: &Link<P>) -> Option<&'a Leaf<P>> {
     // SAFETY: A leaf lives as long as its map.
     unsafe { link.load(Acquire).as_ref() }
+}
+
+/// # Safety
+///
+/// The map that has `slot` must live for `'a`.
+#[inline(always)]
+unsafe fn entry_in<'a, P>(slot: &AtomicPtr<Entry<P>>) -> &'a Entry<P> {
+    let entry = slot.load(Acquire);
+    // SAFETY: A slot always leads to an entry, which outlives the map.
+    unsafe {
+        std::hint::assert_unchecked(!entry.is_null());
+        &*entry
+    }
 }
 
 /// The side that needs no lock.
@@ -95,20 +111,27 @@ impl<P: Payload> Reader<P> {
         unsafe { self.counter.as_ref() }.load(Relaxed)
     }
 
-    /// The entries in the column of `address`, from the top.
+    /// The entry at the top of the column of `address`. `read` must load the word that it is given.
+    #[inline(always)]
+    fn top(&self, address: usize, read: impl FnOnce(&AtomicUsize) -> usize) -> Option<&Entry<P>> {
+        let page = address >> PAGE_SHIFT;
+        let (Directory { places, masks, .. }, place) = (self.directory(), page / SLOTS % PLACES);
+        // SAFETY: The map outlives us, and the mask keeps the index within the leaf.
+        unsafe {
+            Some(entry_in(follow(&places[place])?.slots.get_unchecked(page & read(&masks[place]))))
+        }
+    }
+
+    /// All the entries in that column.
     #[inline(always)]
     fn column(&self, address: usize) -> impl Iterator<Item = &Entry<P>> {
         let page = address >> PAGE_SHIFT;
         let mut link = &self.directory().places[page / SLOTS % PLACES];
-        std::iter::from_fn(move || {
-            // SAFETY: The map outlives us, and so do the entries that its slots always lead to.
-            unsafe {
-                let leaf = follow(link)?;
-                link = &leaf.below;
-                let entry = leaf.slots[page % SLOTS].load(Acquire);
-                std::hint::assert_unchecked(!entry.is_null());
-                Some(&*entry)
-            }
+        // SAFETY: The map outlives us.
+        std::iter::from_fn(move || unsafe {
+            let leaf = follow(link)?;
+            link = &leaf.below;
+            Some(entry_in(&leaf.slots[page % SLOTS]))
         })
     }
 
@@ -118,7 +141,7 @@ impl<P: Payload> Reader<P> {
         if !self.is_fresh_at(self.counter()) {
             return None;
         }
-        self.column(range.start).next()?.acquire(range, access)
+        self.top(range.start, |mask| mask.load(Relaxed))?.acquire(range, access)
     }
 
     /// The same, with no atomic update.
@@ -137,7 +160,7 @@ impl<P: Payload> Reader<P> {
             if self.counter() != self.directory().fresh_at.peek() {
                 return None;
             }
-            self.column(range.start).next()?.acquire_alone(range, access)
+            self.top(range.start, |mask| mask.peek())?.acquire_alone(range, access)
         }
     }
 
@@ -203,6 +226,7 @@ impl<P: Payload> PageMap<P> {
             fresh_at: AtomicU64::new(0),
             still: AtomicU64::new(0),
             places: std::array::from_fn(|_| Link::new(ptr::null_mut())),
+            masks: std::array::from_fn(|_| AtomicUsize::new(0)),
         };
         // SAFETY: It holds only atomics, which `empty` leaves all zero.
         let directory = unsafe { WipedOnFork::new(empty) }?;
@@ -230,12 +254,6 @@ impl<P: Payload> PageMap<P> {
         unsafe { follow(link) }
     }
 
-    #[inline(always)]
-    fn entry_at(&self, leaf: &Leaf<P>, slot: usize) -> &Entry<P> {
-        // SAFETY: It outlives the map, by the type invariant.
-        unsafe { &*leaf.slots[slot].load(Relaxed) }
-    }
-
     /// Shows `visit` each entry in the columns of the page-aligned `range`, many of them twice.
     #[inline]
     pub(crate) fn visit(&self, range: &Range<usize>, mut visit: impl FnMut(&Entry<P>)) {
@@ -248,7 +266,8 @@ impl<P: Payload> PageMap<P> {
                 for slot in slots.clone() {
                     let here = leaf.slots[slot].load(Relaxed);
                     if here != last && here != self.nobody() {
-                        visit(self.entry_at(leaf, slot));
+                        // SAFETY: The slot is ours.
+                        visit(unsafe { entry_in(&leaf.slots[slot]) });
                         last = here;
                     }
                 }
@@ -285,7 +304,11 @@ impl<P: Payload> PageMap<P> {
         let (directory, nobody) = (NonNull::from(&*self.directory), self.nobody());
         each_run(&entry.range(), |place, slots| {
             // SAFETY: The directory and the leaves stay where they are, and hold only atomics.
-            let leaf = unsafe { self.leaf_at(&directory.as_ref().places[place]).as_ref() };
+            let Directory { places, masks, .. } = unsafe { directory.as_ref() };
+            // SAFETY: As above.
+            let leaf = unsafe { self.leaf_at(&places[place]).as_ref() };
+            let is_whole = slots.len() == SLOTS && leaf.used.load(Relaxed) == 0;
+            masks[place].store(if is_whole { 0 } else { SLOTS - 1 }, Relaxed);
             if leaf.holds_only(&slots, nobody) {
                 leaf.add_used(slots.len() as isize);
                 leaf.slots[slots].iter().for_each(|slot| put(slot, entry));
@@ -342,7 +365,7 @@ impl<P: Payload> PageMap<P> {
     fn pull<'a>(&'a self, mut leaf: &'a Leaf<P>, slot: usize, entry: &Entry<P>) {
         let mut has_passed = false;
         loop {
-            has_passed |= ptr::eq(self.entry_at(leaf, slot), entry);
+            has_passed |= ptr::eq(leaf.slots[slot].load(Relaxed), entry);
             let below = self.follow(&leaf.below);
             let next = below.map_or(self.nobody(), |below| below.slots[slot].load(Relaxed));
             if has_passed {
