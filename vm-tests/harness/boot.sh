@@ -25,7 +25,9 @@ run_x86_64() {
     ((cpus < 2)) || [[ -n ${MEMORY:-} ]] ||
         options+=(--numa "1536M,cpus=0" --numa "1536M,cpus=1-$((cpus - 1))")
     options+=(--cpus "$cpus,sockets=$cpus")
-    [[ $KERNEL != debug ]] || options+=(--append kmemleak=on)
+    # Early in a boot, identify_cpu() forgets for a moment that paging has five levels. KASAN takes
+    # any interrupt then for a wild access, which taints the kernel and turns its checks off.
+    [[ $KERNEL != debug ]] || options+=(--append kmemleak=on --append no5lvl)
 
     if [[ ! -s $run/command ]]; then
         printf '#!/bin/sh\nexec %q %q\n' "$HARNESS/guest" "$run" >"$run/shell"
