@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
     io,
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 use ummunotify::{Access, Backend, Builder, Cache, Handle, Policy, Sharing, Simulator};
 
@@ -59,7 +59,7 @@ impl Mock {
     }
 
     pub fn log(&self) -> MutexGuard<'_, Log> {
-        self.log.lock().unwrap()
+        self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn alive(&self) -> Vec<Range<usize>> {
@@ -99,7 +99,8 @@ impl Backend for Mock {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let was_alive = self.log.lock().unwrap().alive.remove(&self.serial);
+        let was_alive =
+            self.log.lock().unwrap_or_else(PoisonError::into_inner).alive.remove(&self.serial);
         assert!(was_alive.is_some(), "deregistered twice");
     }
 }
