@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 
 obj-m := ummunotify.o
-clean-files := kmod/.core kmod/sys/portable/found-features.h
+clean-files := kmod/.core kmod/sys/portable/shim/found-features.h
 
 # `make clean` reads this file without a configuration.
 ifneq ($(CONFIG_MODULES),)
@@ -16,8 +16,9 @@ ummunotify-y := kmod/ummunotify_main.o
 
 else ifeq ($(firstword $(ummunotify-choice)),portable)
 
-shim := kmod/sys/portable
-ummunotify-y := $(shim)/shim.o kmod/logic.o
+shim := kmod/sys/portable/shim
+shim-objects := $(addprefix $(shim)/,basics.o file.o module.o notifier.o sync.o)
+ummunotify-y := $(shim-objects) kmod/logic.o
 ccflags-y := -I$(obj)/$(shim) -DUMMUNOTIFY_VERSION='"$(UMMUNOTIFY_VERSION)"'
 targets += kmod/logic.o $(shim)/found-features.h
 
@@ -25,7 +26,7 @@ quiet_cmd_features = PROBE   $@
       cmd_features = $(src)/scripts/probe-kernel $< $(CC) $(c_flags) >$@
 $(obj)/$(shim)/found-features.h: $(src)/$(shim)/features.c FORCE
 	$(call if_changed,features)
-$(obj)/$(shim)/shim.o: $(obj)/$(shim)/found-features.h
+$(addprefix $(obj)/,$(shim-objects)): $(obj)/$(shim)/found-features.h
 
 # A DKMS package ships the Rust object. Kbuild's own rule for such files would skip objtool on
 # kernels that run it for each object, and the code would get no ORC data and no patched returns.

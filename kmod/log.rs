@@ -7,7 +7,7 @@
 
 use crate::{
     span::Span,
-    sys::{self, Result, Slice},
+    sys::{self, forest::Rank, Result, Slice},
 };
 
 /// One invalidation, or several.
@@ -27,8 +27,8 @@ pub(crate) struct Log {
     len: usize,
     /// How many notes have been finished.
     finished: Position,
-    /// The cookie of the region that the oldest note has got as far as.
-    pub(crate) cursor: Option<u64>,
+    /// The regions of a lower rank have heard of the oldest note.
+    pub(crate) cursor: Rank,
 }
 
 impl Log {
@@ -39,7 +39,7 @@ impl Log {
             notes,
             len: 0,
             finished: 0,
-            cursor: None,
+            cursor: Rank::default(),
         })
     }
 
@@ -51,7 +51,9 @@ impl Log {
             newest.span = newest.span.hull(note.span);
             newest.reasons |= note.reasons;
             // If that was the oldest too, the regions before the cursor have not heard of this.
-            self.cursor = self.cursor.filter(|_| self.len > 1);
+            if self.len == 1 {
+                self.cursor = Rank::default();
+            }
         }
     }
 
@@ -66,6 +68,7 @@ impl Log {
             core::mem::swap(note, &mut carried);
         }
         self.len = self.len.saturating_sub(1);
+        self.cursor = Rank::default();
         self.finished = self.finished.wrapping_add(1);
     }
 

@@ -13,7 +13,7 @@ use crate::{
     settings::Limits,
     span::Span,
     sys::{
-        forest::{Block, Effort, Forest, Refusal},
+        forest::{Block, Forest, Found, Refusal},
         Outlet, Result,
     },
 };
@@ -62,7 +62,7 @@ impl Queue {
         self.forest.get(cookie).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(
         &mut self,
         cookie: u64,
@@ -75,12 +75,6 @@ impl Queue {
     /// Removes a region, with its pending event. Returns whether there was one.
     #[inline]
     pub(crate) fn remove(&mut self, cookie: u64) -> bool {
-        if self.log.cursor == Some(cookie) {
-            self.mark_from_log(&Effort {
-                visits: 1,
-                steps: 0,
-            });
-        }
         self.forest.remove(cookie)
     }
 
@@ -96,28 +90,23 @@ impl Queue {
     /// Sees to it that every region that overlaps `span` gets an event, and publishes the counter.
     #[inline(always)]
     pub(crate) fn hit(&mut self, span: Span, reason: Reason, outlet: &Outlet) -> Outcome {
-        let (reasons, before, mut overlapped) = (reason as u8, self.forest.queued(), false);
-        let rest = self
+        let reasons = reason as u8;
+        let mark = |whole, region: &mut Region| region.hit(reasons, Some(span.clip(whole)));
+        let events = match self
             .forest
-            .visit(span, None, &self.limits.effort, |mut entry| {
-                overlapped = true;
-                let part = span.clip(entry.span());
-                entry.value().hit(reasons, Some(part));
-                entry.push_back();
-            });
-        if !overlapped {
-            return Outcome::Missed;
-        }
-        let mut events = self.forest.queued().wrapping_sub(before);
-        if rest.is_some() {
-            self.log.push(Note { span, reasons });
-            // Our first library stops a drain after as many events as the counter has gained. The
-            // next `read` finishes the note before it returns any, and that many can be pending.
-            events = self.limits.regions;
-        }
-        if events == 0 {
-            return Outcome::Merged;
-        }
+            .queue_overlaps(span, self.limits.hit_marks, mark)
+        {
+            Found::None => return Outcome::Missed,
+            Found::All { queued: 0 } => return Outcome::Merged,
+            Found::All { queued } => queued,
+            Found::TooMany => {
+                self.log.push(Note { span, reasons });
+                // Our first library stops a drain after as many events as the counter has gained.
+                // The next `read` finishes the note before it returns any, and so many can be
+                // pending then.
+                self.limits.regions
+            }
+        };
         self.counter = self.counter.wrapping_add(events as u64);
         self.owes_last = true;
         outlet.publish(self.counter);
@@ -134,27 +123,23 @@ impl Queue {
     /// Returns whether it did. Later notes can wait, or a flood of them would starve the reader.
     #[inline]
     pub(crate) fn work_on_log(&mut self, goal: Position) -> bool {
-        let is_due =
-            self.log.oldest().is_some() && (!self.log.has_reached(goal) || self.pending() == 0);
-        if is_due {
-            self.mark_from_log(&{ self.limits.effort });
+        let is_due = |_: &Note| !self.log.has_reached(goal) || self.pending() == 0;
+        let due = self.log.oldest().filter(is_due);
+        if let Some(note) = due {
+            self.mark_from_log(note);
         }
-        is_due
+        due.is_some()
     }
 
     #[cold]
-    fn mark_from_log(&mut self, effort: &Effort) {
-        let Some(Note { span, reasons }) = self.log.oldest() else {
-            return;
-        };
-        self.log.cursor = self
-            .forest
-            .visit(span, self.log.cursor, effort, |mut entry| {
-                entry.value().hit(reasons, None);
-                entry.push_back();
-            });
-        if self.log.cursor.is_none() {
-            self.log.finish_oldest();
+    fn mark_from_log(&mut self, Note { span, reasons }: Note) {
+        for _ in 0..self.limits.log_marks {
+            let Some(mut entry) = self.forest.first_from(span, self.log.cursor) else {
+                return self.log.finish_oldest();
+            };
+            entry.value().hit(reasons, None);
+            entry.push_back();
+            self.log.cursor = entry.rank().next();
         }
     }
 

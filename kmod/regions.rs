@@ -116,6 +116,9 @@ impl Regions {
         if state.queue.work_on_log(goal) {
             drop(state);
             sys::reschedule();
+            if sys::is_being_killed() {
+                return Err(Error::EINTR);
+            }
             return Ok(Delivered {
                 debt: Debt::NONE,
                 is_over: false,

@@ -2,7 +2,6 @@
 
 //! The module's parameters, and the limits that follow from them.
 
-use crate::sys::forest::Effort;
 use core::ffi::CStr;
 
 /// What the administrator chose when loading the module.
@@ -26,8 +25,10 @@ pub(crate) struct Limits {
     pub(crate) files: usize,
     /// For each user, over all of their files.
     pub(crate) user_regions: usize,
-    /// What one hold of the spinlock spends on marking regions.
-    pub(crate) effort: Effort,
+    /// How many regions an invalidation marks by itself.
+    pub(crate) hit_marks: usize,
+    /// How many a `read` marks from the log, for each hold of the spinlock. Each takes a search.
+    pub(crate) log_marks: usize,
     /// The size of each file's log.
     pub(crate) notes: usize,
 }
@@ -51,10 +52,8 @@ impl Settings {
                 chosen => chosen as usize,
             },
             // These two keep a hold under 200,000 instructions on x86-64.
-            effort: Effort {
-                visits: 1024,
-                steps: 7168,
-            },
+            hit_marks: 1024,
+            log_marks: 24,
             notes: 8,
         }
     }

@@ -6,7 +6,7 @@
 //! | backend | is built over | and used for |
 //! | --- | --- | --- |
 //! | `rust/` | the `kernel` crate | kernels with Rust support |
-//! | `portable/` | `core`, and one C file | all other kernels |
+//! | `portable/` | `core`, and a shim in C | all other kernels |
 //! | `host/` | `std` | the tests in `kmod-tests/` |
 //!
 //! Each backend provides the names that are imported from it here, and `rust/` documents them.
@@ -23,10 +23,11 @@ mod invalidation;
 mod opened;
 pub(crate) mod user;
 
-use backend::{boxed, copy_in, copy_out, tree_insert, tree_remove, Box};
+use backend::{boxed, copy_in, copy_out, Box};
 pub(crate) use backend::{
-    copies_protected_pins, current_user, filled, page_size, pud_size, reschedule, shared,
-    AddressSpace, Arc, Caller, Mutex, Outlet, Slice, SpinGuard, SpinLock, Subscription, WaitQueue,
+    copies_protected_pins, current_user, filled, is_being_killed, page_size, pud_size, reschedule,
+    shared, AddressSpace, Arc, Caller, Mutex, Outlet, Slice, SpinGuard, SpinLock, Subscription,
+    WaitQueue,
 };
 pub(crate) use error::{Error, Result};
 pub(crate) use invalidation::{Invalidation, Kind};

@@ -7,7 +7,6 @@ use crate::{
     quota::Quotas,
     settings::{Limits, Settings},
     span::Span,
-    sys::forest::Effort,
     sys::{backend, Error, Invalidation, Kind},
     uapi,
     watcher::Watcher,
@@ -58,8 +57,6 @@ fn too_many_in_flight_slots_stop_the_load() {
 
 #[test]
 fn cookies_that_share_a_long_path_are_told_apart() {
-    /// The inverse of the multiplier that scrambles cookies, so these paths differ only at the end.
-    const UNSCRAMBLE: u64 = 0xf1de_83e1_9937_733d;
     let device = Device::open(defaults(), 0);
     let mut cookies = Vec::from_iter((0..500).map(|path| UNSCRAMBLE.wrapping_mul(path)));
     cookies.iter().for_each(|&cookie| device.register(Span::default(), cookie).unwrap());
@@ -148,37 +145,6 @@ fn a_user_has_only_so_many_regions_over_all_files() {
     assert!(fill(&Device::under(&quotas, 0).unwrap()) > 700);
     drop(first);
     assert!(fill(&second) > 700);
-}
-
-#[test]
-fn a_hit_marks_only_so_many_regions_and_the_reader_the_rest() {
-    for (count, counter, pending) in
-        [(1024, 1024, 1024), (1025, 1 << 22, 1024), (3000, 1 << 22, 1024)]
-    {
-        let device = Device::open(defaults(), 0);
-        (0..count).for_each(|cookie| device.register(Span::default(), cookie).unwrap());
-        invalidate(Span::default(), Kind::Unmap);
-        assert_eq!((device.counter(), device.info("pending")), (counter, pending));
-        let events = device.read(4000).unwrap();
-        assert!(events
-            .iter()
-            .map(|event| event.user_cookie_counter)
-            .eq((0..count).chain([counter])));
-    }
-}
-
-#[test]
-fn a_hit_that_must_search_for_long_leaves_the_rest_to_the_reader() {
-    let limits = Limits { effort: Effort { visits: 1024, steps: 200 }, ..defaults() };
-    let device = Device::open(limits, 0);
-    // Every hundredth region reaches the end, so each one found takes a descent.
-    for first in 0..10_000 {
-        let last = if first % 100 == 0 { 20_000 } else { first };
-        device.register(Span { first, last }, first as u64).unwrap();
-    }
-    invalidate(Span { first: 20_000, last: 20_000 }, Kind::Unmap);
-    assert!((1..100).contains(&device.info("pending")));
-    assert_eq!(device.read(200).unwrap().len(), 101);
 }
 
 #[test]

@@ -16,6 +16,9 @@ use fastrand::Rng;
 pub const SETTINGS: Settings =
     Settings { max_regions: 1 << 22, in_flight_slots: 128, max_files: 1024, max_user_regions: 0 };
 
+/// The inverse of the multiplier that scrambles cookies, with which a test can choose their paths.
+pub const UNSCRAMBLE: u64 = 0xf1de_83e1_9937_733d;
+
 pub fn defaults() -> Limits {
     SETTINGS.limits(64 << 30)
 }

@@ -6,7 +6,7 @@ use crate::{
     device::*,
     settings::Limits,
     span::Span,
-    sys::{forest::Effort, Error},
+    sys::Error,
     uapi::{self, Event},
 };
 use fastrand::Rng;
@@ -65,8 +65,10 @@ impl Model {
         self.signals += u64::from(self.counter != before);
     }
 
-    fn ages(&self) -> impl Iterator<Item = u64> + '_ {
-        self.regions.values().filter_map(|region| Some(region.pending?.1))
+    /// The age, the start and the cookie of each pending region, which order their events.
+    fn waiting(&self) -> impl Iterator<Item = (u64, usize, u64)> + '_ {
+        let regions = self.regions.iter();
+        regions.filter_map(|(&cookie, region)| Some((region.pending?.1, region.span.first, cookie)))
     }
 
     fn check_read(&mut self, events: Result<Vec<Event>, Error>, room: usize) {
@@ -74,14 +76,14 @@ impl Model {
             return assert_eq!(events, Err(Error::EAGAIN));
         }
         let events = events.unwrap();
-        assert_eq!(events.len(), room.min(self.ages().count() + 1));
+        assert_eq!(events.len(), room.min(self.waiting().count() + 1));
         for event in events {
-            let Some(oldest) = self.ages().min() else {
+            let Some((age, _, cookie)) = self.waiting().min() else {
                 self.owes_last = false;
                 return assert_eq!(event, Event::last(self.counter));
             };
-            let region = self.regions.get_mut(&event.user_cookie_counter).unwrap();
-            assert_eq!(region.pending.take(), Some((event, oldest)));
+            let region = self.regions.get_mut(&cookie).unwrap();
+            assert_eq!(region.pending.take(), Some((event, age)));
         }
     }
 
@@ -110,7 +112,7 @@ impl Model {
         assert_eq!((device.counter(), device.outlet.signals.get()), (self.counter, self.signals));
         assert_eq!(device.file.is_readable(), self.owes_last);
         assert_eq!(device.info("regions"), self.regions.len() as u64);
-        assert_eq!(device.info("pending"), self.ages().count() as u64);
+        assert_eq!(device.info("pending"), self.waiting().count() as u64);
     }
 }
 
@@ -119,8 +121,7 @@ fn every_call_gives_what_the_model_does() {
     for seed in 0..200 {
         println!("seed {seed}");
         // As many regions as a hit may mark.
-        let effort = Effort { visits: LIMIT, ..defaults().effort };
-        let limits = Limits { regions: LIMIT, effort, ..defaults() };
+        let limits = Limits { regions: LIMIT, hit_marks: LIMIT, ..defaults() };
         let device = Device::open(limits, uapi::FEATURE_REASONS);
         let (mut model, mut rng) = (Model::default(), Rng::with_seed(seed));
         (0..500).for_each(|_| model.step(&device, &mut rng));

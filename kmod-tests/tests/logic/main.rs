@@ -13,3 +13,4 @@ mod device;
 mod exact;
 mod in_flight_table;
 mod racing;
+mod shapes;

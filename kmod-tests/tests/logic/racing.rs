@@ -16,7 +16,6 @@ use crate::{
             notify,
             scheduler::{Pause, SCHEDULER},
         },
-        forest::Effort,
         Error, Invalidation,
     },
     uapi::{self, Event},
@@ -186,10 +185,9 @@ impl Client {
 fn run(seed: u64, steps: usize) {
     let mut rng = Rng::with_seed(seed);
     let in_flight_slots = rng.choice([0, 1, 2, 16]).unwrap();
-    let (effort, notes) =
-        (Effort { visits: rng.usize(1..6), steps: rng.usize(..16) }, rng.usize(1..4));
-    let device =
-        Device::open(Limits { regions: 25, in_flight_slots, effort, notes, ..defaults() }, !0);
+    let (hit_marks, log_marks, notes) = (rng.usize(1..6), rng.usize(1..6), rng.usize(1..4));
+    let limits = Limits { regions: 25, in_flight_slots, hit_marks, log_marks, notes, ..defaults() };
+    let device = Device::open(limits, !0);
     // This subscribes, which in a kernel waits for all that is under way.
     device.register(Span::default(), 0).and(device.unregister(0)).unwrap();
 

@@ -15,32 +15,43 @@
 //!
 //! Any node below a place may take that place, since their paths agree that far. So the tree is
 //! never rebalanced or resized, and even keys that were chosen to collide are at most 64 deep.
+//!
+//! The first bits of the path choose among several such trees, which saves as many steps.
 
 use super::{Link, Node};
 use core::ptr::NonNull;
 
-/// It is odd, so different keys have different paths.
-const SCRAMBLE: u64 = 0x9e37_79b9_7f4a_7c15;
+const ROOT_BITS: u32 = 7;
+
+/// Scrambles a key. The multiplier is odd, so different keys have different paths.
+#[inline(always)]
+pub(super) fn path_of(key: u64) -> u64 {
+    key.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
 
 /// # Invariants
 ///
-/// Every node that `root` leads to is alive, and is reached only through the owner of `self`.
+/// Every node that `roots` lead to is alive, and is reached only through the owner of `self`.
 pub(super) struct Keys<T> {
-    root: Link<T>,
+    roots: [Link<T>; 1 << ROOT_BITS],
 }
 
 impl<T> Keys<T> {
     pub(super) fn new() -> Self {
-        Self { root: None }
+        Self {
+            roots: [None; 1 << ROOT_BITS],
+        }
     }
 
     /// Where the node with `key` is, or belongs. The caller may fill an empty place with a live
     /// node that has that key and no children.
     #[inline]
+    #[allow(clippy::indexing_slicing)] // The index has only so many bits.
     pub(super) fn place(&mut self, key: u64) -> &mut Link<T> {
-        let (mut place, mut path) = (&mut self.root, key.wrapping_mul(SCRAMBLE));
+        let mut place = &mut self.roots[(path_of(key) >> (u64::BITS - ROOT_BITS)) as usize];
+        let mut path = path_of(key) << ROOT_BITS;
         // SAFETY: The nodes are alive, by the type invariant.
-        while let Some(node) = place.filter(|node| unsafe { node.as_ref() }.key != key) {
+        while let Some(node) = place.filter(|node| unsafe { node.as_ref() }.interval.key != key) {
             // SAFETY: As above, and nothing else borrows them while `self` is borrowed.
             let [left, right] = unsafe { children(node) };
             place = if path >> 63 == 0 { left } else { right };

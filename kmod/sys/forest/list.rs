@@ -36,21 +36,19 @@ impl<T> List<T> {
     }
 
     #[inline]
-    unsafe fn contains(&self, node: NonNull<Node<T>>) -> bool {
+    pub(super) unsafe fn contains(&self, node: NonNull<Node<T>>) -> bool {
         // SAFETY: The caller promises that it is alive.
         unsafe { node.as_ref() }.previous.is_some() || self.front == Some(node)
     }
 
-    /// Returns false if it was in the list already.
+    /// Does nothing if it is in the list already.
     #[inline]
-    pub(super) unsafe fn push_back(&mut self, node: NonNull<Node<T>>) -> bool {
+    pub(super) unsafe fn push_back(&mut self, node: NonNull<Node<T>>) {
         // SAFETY: The caller answers for `node`, and the other is the end of this list.
         unsafe {
-            let is_new = !self.contains(node);
-            if is_new {
+            if !self.contains(node) {
                 self.insert(self.back, node, None);
             }
-            is_new
         }
     }
 
@@ -72,6 +70,21 @@ impl<T> List<T> {
                 self.len = self.len.wrapping_sub(1);
             }
         }
+    }
+
+    /// Appends the `len` nodes that `next` leads to from `chain`. None may be in the list.
+    #[inline]
+    pub(super) unsafe fn append(&mut self, mut chain: Link<T>, len: usize) {
+        let mut back = self.back;
+        // SAFETY: The caller answers for the chain, and the other node is the end of this list.
+        unsafe {
+            self.join(back, chain);
+            while let Some(node) = chain {
+                (*node.as_ptr()).previous = back;
+                (back, chain) = (chain, node.as_ref().next);
+            }
+        }
+        (self.back, self.len) = (back, self.len.wrapping_add(len));
     }
 
     /// `node` must not be in the list, and the other two must be adjacent in it.

@@ -8,16 +8,17 @@
 mod keys;
 mod list;
 mod pool;
-pub(super) mod tree;
+mod sort;
+mod tree;
 
-use super::{tree_insert, tree_remove};
 use crate::span::Span;
 use core::ptr::NonNull;
 use keys::Keys;
 use list::List;
 pub(crate) use pool::Block;
 use pool::Pool;
-use tree::{Interval, Start, Tree, Walk, EMPTY_STACK};
+pub(crate) use tree::Rank;
+use tree::{Interval, Tree};
 
 type Link<T> = Option<NonNull<Node<T>>>;
 
@@ -26,7 +27,6 @@ type Link<T> = Option<NonNull<Node<T>>>;
 struct Node<T> {
     /// It comes first, so a pointer to it is a pointer to the node.
     interval: Interval,
-    key: u64,
     /// They belong to [`Keys`].
     children: [Link<T>; 2],
     /// These two belong to [`List`], or to [`Pool`].
@@ -35,12 +35,14 @@ struct Node<T> {
     value: T,
 }
 
-/// The most that one call of [`Forest::visit`] does.
-#[derive(Clone, Copy)]
-pub(crate) struct Effort {
-    pub(crate) visits: usize,
-    /// Steps down the tree. It may take two descents more, so it always visits one node.
-    pub(crate) steps: usize,
+/// What [`Forest::queue_overlaps`] found.
+pub(crate) enum Found {
+    None,
+    /// `queued` is how many of them were new to the queue.
+    All {
+        queued: usize,
+    },
+    TooMany,
 }
 
 /// Why a node was not added.
@@ -61,8 +63,6 @@ pub(crate) struct Forest<T> {
     queue: List<T>,
     pool: Pool<T>,
     len: usize,
-    /// The greatest distance from first to last of any span that it has held.
-    longest: usize,
 }
 
 // SAFETY: Its pointers lead only to the nodes that it owns.
@@ -72,11 +72,10 @@ impl<T> Forest<T> {
     pub(crate) fn new() -> Self {
         Self {
             keys: Keys::new(),
-            tree: Tree::default(),
+            tree: Tree::new(),
             queue: List::new(),
             pool: Pool::new(),
             len: 0,
-            longest: 0,
         }
     }
 
@@ -92,7 +91,7 @@ impl<T> Forest<T> {
         self.pool.add(block);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, key: u64, span: Span, value: T) -> Result<(), Refusal> {
         let place @ None = self.keys.place(key) else {
             return Err(Refusal::KeyInUse);
@@ -100,12 +99,11 @@ impl<T> Forest<T> {
         let mut node = self.pool.take().ok_or(Refusal::NoRoom)?;
         // SAFETY: The pool has just handed it out, so it is alive and nothing else links to it.
         let fresh = unsafe { node.as_mut() };
-        (fresh.interval.start, fresh.interval.last) = (span.first, span.last);
-        (fresh.key, fresh.children, fresh.previous, fresh.value) = (key, [None; 2], None, value);
+        fresh.interval.set(key, span);
+        (fresh.children, fresh.previous, fresh.value) = ([None; 2], None, value);
         *place = Some(node);
-        self.longest = self.longest.max(span.last.wrapping_sub(span.first));
-        // SAFETY: The node is in no tree, and stays in place for as long as the pool.
-        unsafe { tree_insert(node.as_ptr().cast(), &mut self.tree) };
+        // SAFETY: Its key is new, it is in no tree, and it stays in place for as long as the pool.
+        unsafe { self.tree.insert(node.cast()) };
         self.len = self.len.wrapping_add(1);
         Ok(())
     }
@@ -130,7 +128,7 @@ impl<T> Forest<T> {
         // nothing links to it.
         unsafe {
             self.queue.remove(node);
-            tree_remove(node.as_ptr().cast(), &mut self.tree);
+            self.tree.remove(node.cast());
             self.pool.give_back(node);
         }
         self.len = self.len.wrapping_sub(1);
@@ -149,50 +147,60 @@ impl<T> Forest<T> {
         })
     }
 
-    #[inline(always)]
-    fn narrow(&self, span: Span) -> Option<NonNull<Interval>> {
-        // SAFETY: The tree's nodes are the pool's, by the type invariant.
-        unsafe { self.tree.narrow(span, self.longest) }
-    }
-
     pub(crate) fn overlaps(&self, span: Span) -> bool {
-        self.narrow(span).is_some()
+        self.tree.overlaps(span).is_some()
     }
 
-    /// Calls `visitor` for the nodes that overlap `span`, in address order. If `effort` runs out
-    /// first, it returns the key of the next one, to pass as `from` to go on.
+    /// Queues the nodes that overlap `span`, by start and then by key, and shows each to
+    /// `visitor`. Those that were queued already keep their places. It stops after `most`.
     #[inline(always)]
-    pub(crate) fn visit(
+    pub(crate) fn queue_overlaps(
         &mut self,
         span: Span,
-        from: Option<u64>,
-        effort: &Effort,
-        mut visitor: impl FnMut(Entry<'_, T>),
-    ) -> Option<u64> {
-        let start = match from.and_then(|key| *self.keys.place(key)) {
-            Some(node) => Start::From(node.cast()),
-            None => Start::Below(self.narrow(span)?),
+        mut most: usize,
+        mut visitor: impl FnMut(Span, &mut T),
+    ) -> Found {
+        let Some(overlaps) = self.tree.overlaps(span) else {
+            return Found::None;
         };
-        let (mut stack, mut visits) = (EMPTY_STACK, effort.visits);
-        // SAFETY: The node is in our tree, and an entry gives no way to change the tree's links.
-        let mut walk = unsafe { Walk::new(span, start, &mut stack) };
-        while let Some(node) = walk.next() {
-            // INVARIANT: It is in our tree, so it is ours.
-            let entry = Entry {
-                queue: &mut self.queue,
-                node: node.cast(),
+        let (queue, mut chain, mut queued) = (&mut self.queue, None, 0usize);
+        let is_complete = overlaps.all(|node| {
+            let Some(fewer) = most.checked_sub(1) else {
+                return false;
             };
-            if visits == 0 {
-                return Some(entry.key());
+            most = fewer;
+            let node = node.cast::<Node<T>>();
+            // SAFETY: It is in our tree, so it is ours. Outside the queue, its `next` is unused.
+            unsafe {
+                if !queue.contains(node) {
+                    (*node.as_ptr()).next = chain.replace(node);
+                    queued = queued.wrapping_add(1);
+                }
+                visitor(node.as_ref().interval.span(), &mut (*node.as_ptr()).value);
             }
-            visits = if walk.steps > effort.steps {
-                0
-            } else {
-                visits - 1
-            };
-            visitor(entry);
+            true
+        });
+        // SAFETY: The chain has that many of our nodes, each once, and none from the queue.
+        unsafe {
+            if is_complete && queued > 1 {
+                chain = sort::sort(chain);
+            }
+            queue.append(chain, queued);
         }
-        None
+        if is_complete {
+            Found::All { queued }
+        } else {
+            Found::TooMany
+        }
+    }
+
+    /// The first node that overlaps `span` and whose rank is not below `from`.
+    pub(crate) fn first_from(&mut self, span: Span, from: Rank) -> Option<Entry<'_, T>> {
+        // INVARIANT: It is in our tree, so it is ours.
+        Some(Entry {
+            node: self.tree.first_from(span, from)?.cast(),
+            queue: &mut self.queue,
+        })
     }
 }
 
@@ -218,20 +226,20 @@ impl<T> Entry<'_, T> {
     }
 
     pub(crate) fn key(&self) -> u64 {
-        self.node().key
+        self.node().interval.key
     }
 
     pub(crate) fn span(&self) -> Span {
-        let interval = &self.node().interval;
-        Span {
-            first: interval.start,
-            last: interval.last,
-        }
+        self.node().interval.span()
     }
 
-    /// Appends the node to the queue. Returns false if it was there already.
+    pub(crate) fn rank(&self) -> Rank {
+        self.node().interval.rank()
+    }
+
+    /// Appends the node to the queue, unless it is there already.
     #[inline]
-    pub(crate) fn push_back(&mut self) -> bool {
+    pub(crate) fn push_back(&mut self) {
         // SAFETY: The node is this queue's forest's, which dequeues it before letting it go.
         unsafe { self.queue.push_back(self.node) }
     }

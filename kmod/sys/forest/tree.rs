@@ -1,208 +1,476 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The layout of the kernel's interval tree, and a walk over it.
+//! Finds the nodes that overlap a span, in a priority search tree.
 //!
-//! The kernel inserts and removes, and each backend checks these layouts against its own. The walk
-//! is ours, since the kernel's iterator climbs back up through every node that it has passed, which
-//! doubles the time for which a hit can hold the spinlock.
+//! It is a binary trie of the intervals' starts, and at the same time a heap of their ends: each
+//! *place* in the trie holds the interval that ends last among all that belong at or below it.
+//! With starts of three bits, 0..3, 1..2, 2..9, 5..6 and 6..7 give:
+//!
+//! ```text
+//!               2..9          This place sends starts below 4 to the left.
+//!             /      \
+//!          0..3      6..7     These send starts below 1, and below 6, to the left.
+//!             \      /
+//!            1..2  5..6
+//! ```
+//!
+//! A search leaves a subtree as soon as its top ends too early. So it passes one path from the
+//! root, and otherwise only intervals that overlap. The kernel's interval tree can take a whole
+//! descent for each overlap, which is too long for 1,024 of them under a spinlock.
+//!
+//! Nothing is ever rebalanced. A place *forks* at one bit of the start, and those below it at lower
+//! bits. Intervals with the same start are told apart by their scrambled keys, a bit for each level.
 
+use super::keys::path_of;
 use crate::span::Span;
-use core::{
-    mem::MaybeUninit,
-    ptr::NonNull,
-    sync::atomic::{compiler_fence, Ordering},
+use core::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
+
+/// Each level uses up at least one bit of a start, or of a key.
+const DEPTH: usize = 128;
+
+/// A subtree. If it is empty, it points to [`EMPTY`], which saves a search a test at each level.
+type Top = NonNull<Interval>;
+
+/// It ends before every span, as no real interval does. Nothing writes to it or follows its links.
+const EMPTY: &Interval = &Interval {
+    start: 0,
+    end: 0,
+    key: 0,
+    place: Place {
+        split: 0,
+        bit: 0,
+        children: [NonNull::dangling(); 2],
+    },
 };
 
-/// `struct interval_tree_node`
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Interval {
-    /// The parent's address, with the colour in the low bits.
-    pub(crate) parent: usize,
-    pub(crate) right: Option<NonNull<Interval>>,
-    pub(crate) left: Option<NonNull<Interval>>,
-    pub(crate) start: usize,
-    pub(crate) last: usize,
-    /// The greatest `last` at or below this node.
-    pub(crate) subtree_last: usize,
+#[derive(Clone, Copy)]
+pub(super) struct Interval {
+    start: usize,
+    end: usize,
+    pub(super) key: u64,
+    place: Place,
 }
 
-/// `struct rb_root_cached`
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct Tree {
-    pub(crate) root: Option<NonNull<Interval>>,
-    pub(crate) leftmost: Option<NonNull<Interval>>,
+/// The part of a node that stays behind when its interval moves up or down.
+#[derive(Clone, Copy)]
+struct Place {
+    /// Starts below this belong to the left. Above `bit`, all starts here agree with it.
+    split: usize,
+    /// The bit at which it forks, or 0 if every start here is `split`.
+    bit: usize,
+    children: [Top; 2],
+}
+
+/// A position in the order of starts, and then of scrambled keys.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    start: usize,
+    path: u64,
+}
+
+impl Rank {
+    /// The least rank above that of an interval.
+    pub(crate) fn next(self) -> Self {
+        let (path, carry) = self.path.overflowing_add(1);
+        let start = self.start.saturating_add(usize::from(carry));
+        Self { start, path }
+    }
+}
+
+impl Default for Interval {
+    fn default() -> Self {
+        *EMPTY
+    }
+}
+
+impl Interval {
+    #[inline(always)]
+    pub(super) fn set(&mut self, key: u64, span: Span) {
+        (self.start, self.end, self.key) = (span.first, span.end(), key);
+    }
+
+    #[inline(always)]
+    pub(super) fn span(&self) -> Span {
+        Span {
+            first: self.start,
+            last: self.end.wrapping_sub(1),
+        }
+    }
+
+    /// A number that rises with the start, and then with the key.
+    #[inline(always)]
+    pub(super) fn order(&self) -> u128 {
+        ((self.start as u128) << 64) | u128::from(self.key)
+    }
+
+    #[inline(always)]
+    pub(super) fn rank(&self) -> Rank {
+        Rank {
+            start: self.start,
+            path: path_of(self.key),
+        }
+    }
+
+    /// Whether it, and so anything in the subtree that it tops, ends after `span` starts.
+    #[inline(always)]
+    fn reaches(&self, span: Span) -> bool {
+        self.end > span.first
+    }
+}
+
+impl Place {
+    #[inline(always)]
+    fn leaf(start: usize) -> Self {
+        Self {
+            split: start,
+            bit: 0,
+            children: [EMPTY.into(); 2],
+        }
+    }
+
+    /// The place that tells `start` from all that belongs at `other`, where it does not.
+    #[inline(always)]
+    fn between(start: usize, other: &Self) -> Self {
+        let bit = 1 << ((start ^ other.split) | 1).ilog2();
+        Self {
+            split: (start | bit) & bit.wrapping_neg(),
+            bit,
+            children: [EMPTY.into(); 2],
+        }
+    }
+
+    /// The subtree for `start`, if this place forks and `start` belongs here.
+    #[inline(always)]
+    fn child_for(&mut self, start: usize) -> Option<&mut Top> {
+        let [left, right] = &mut self.children;
+        match start.overflowing_sub(self.split) {
+            (above, false) => (above < self.bit).then_some(right),
+            (below, true) => below.overflowing_add(self.bit).1.then_some(left),
+        }
+    }
+
+    #[inline(always)]
+    fn child(&mut self, is_right: bool) -> &mut Top {
+        let [left, right] = &mut self.children;
+        if is_right {
+            right
+        } else {
+            left
+        }
+    }
+}
+
+/// Which way a scrambled key goes among equal starts, after `level` such places. It counts one more.
+#[inline(always)]
+fn turns_right(path: u64, level: &mut u32) -> bool {
+    let is_right = path.wrapping_shl(*level) >> 63 != 0;
+    *level = level.wrapping_add(1);
+    is_right
+}
+
+/// # Safety
+///
+/// `top` must be a link of a [`Tree`], and the interval must not change during `'a`.
+#[inline(always)]
+unsafe fn read<'a>(top: Top) -> &'a Interval {
+    // SAFETY: Such a link leads to a live node, or to a constant.
+    unsafe { top.as_ref() }
+}
+
+/// # Safety
+///
+/// `node` must be alive and not [`EMPTY`], and nothing else may use its place during `'a`.
+#[inline(always)]
+unsafe fn place_of<'a>(node: Top) -> &'a mut Place {
+    // SAFETY: The caller promises all of that.
+    unsafe { &mut (*node.as_ptr()).place }
+}
+
+/// # Invariants
+///
+/// - Every link is [`EMPTY`], or leads to a live node that is reached only through the owner of
+///   `self`, that has no other link to it, and whose end is not 0.
+/// - Each interval is on the path that its start and its key spell. No two have the same key, so
+///   no path has more than [`DEPTH`] turns.
+pub(super) struct Tree {
+    root: Top,
 }
 
 impl Tree {
-    /// The smallest subtree that has every interval that overlaps `span`, if there is any. No
-    /// interval may end more than `longest` after its start.
-    ///
+    pub(super) fn new() -> Self {
+        Self { root: EMPTY.into() }
+    }
+
     /// # Safety
     ///
-    /// The tree's nodes must be alive.
+    /// `node` must have been [set](Interval::set), and must meet the invariants until it is removed.
     #[inline(always)]
-    pub(super) unsafe fn narrow(&self, span: Span, longest: usize) -> Option<NonNull<Interval>> {
-        // SAFETY: The caller promises that the nodes are alive.
-        let read = |node: NonNull<Interval>| unsafe { node.as_ref() };
-        let mut node = self.root?;
-        if read(node).subtree_last < span.first {
-            return None;
-        }
-        // What starts before this cannot reach the span, and nor can anything to its left.
-        let earliest = span.first.saturating_sub(longest);
-        loop {
-            let here = read(node);
-            if here.start > span.last {
-                node = here.left?;
-                continue;
+    pub(super) unsafe fn insert(&mut self, mut node: Top) {
+        let mut link = &mut self.root;
+        // SAFETY: `node` is always a real one that nothing links to, and `link` is the tree's. An
+        // interval that has an end is a real node's.
+        unsafe {
+            'descent: loop {
+                let Interval { start, end, .. } = *read(node);
+                while read(*link).end >= end {
+                    match place_of(*link).child_for(start) {
+                        Some(child) => link = child,
+                        None => break 'descent,
+                    }
+                }
+                if read(*link).end == 0 {
+                    (*place_of(node), *link) = (Place::leaf(start), node);
+                    return;
+                }
+                if place_of(*link).child_for(start).is_none() {
+                    break;
+                }
+                node = displace(link, node);
+                let place = place_of(*link);
+                link = place.child(read(node).start >= place.split);
             }
-            // Without this, the compiler keeps `start` in a register, at an instruction a level.
-            compiler_fence(Ordering::Acquire);
-            let is_near = here.start >= earliest;
-            let reaches = |left| read(left).subtree_last >= span.first;
-            if is_near && (here.last >= span.first || here.left.is_some_and(reaches)) {
-                return Some(node);
-            }
-            node = here.right?;
+            join(link, node);
         }
     }
-}
 
-/// A red-black tree of fewer than 2³² nodes is no deeper than this.
-const DEPTH: usize = 64;
-
-/// Goes through the intervals that overlap a span, in the order of their starts.
-///
-/// # Invariants
-///
-/// - The tree's nodes are alive, and their links do not change, for as long as the walk is used.
-/// - The first `depth` of `later` are the ancestors that are still to come, the nearest one last.
-pub(super) struct Walk<'a> {
-    span: Span,
-    /// A subtree that comes before those, and that reaches `span.first`.
-    below: Option<NonNull<Interval>>,
-    later: &'a mut Stack,
-    depth: usize,
-    /// How many nodes it has come down to, which is what its time depends on.
-    pub(super) steps: usize,
-}
-
-/// Which part of a tree to walk.
-pub(super) enum Start {
-    /// One subtree.
-    Below(NonNull<Interval>),
-    /// This node, and all that come after it.
-    From(NonNull<Interval>),
-}
-
-pub(super) type Stack = [MaybeUninit<NonNull<Interval>>; DEPTH];
-pub(super) const EMPTY_STACK: Stack = [MaybeUninit::uninit(); DEPTH];
-
-#[allow(clippy::indexing_slicing)] // Each index is reduced to the stack's length.
-impl<'a> Walk<'a> {
     /// # Safety
     ///
-    /// The node must be in a tree that meets the type's first invariant.
+    /// `node` must be in this tree.
+    #[inline]
+    pub(super) unsafe fn remove(&mut self, node: Top) {
+        let mut link = &mut self.root;
+        // SAFETY: It is on this path, by the type invariant, so we pass only real nodes.
+        unsafe {
+            let start = read(node).start;
+            while *link != node {
+                let place = place_of(*link);
+                link = if start < place.split {
+                    place.child(false)
+                } else if place.bit != 0 {
+                    place.child(true)
+                } else {
+                    find_among_equals(link, node)
+                };
+            }
+            take_top(link);
+        }
+    }
+
+    /// The intervals that overlap `span`, if there are any.
     #[inline(always)]
-    pub(super) unsafe fn new(span: Span, start: Start, later: &'a mut Stack) -> Self {
-        let mut walk = Self {
-            span,
-            below: None,
-            later,
-            depth: 0,
-            steps: 0,
+    pub(super) fn overlaps(&self, span: Span) -> Option<Overlaps<'_>> {
+        // SAFETY: These are our links, and `self` is borrowed. `EMPTY` starts at 0, so we stop
+        // before we could follow its own.
+        let read = |top| unsafe { read(top) };
+        let mut top = self.root;
+        loop {
+            let here = read(top);
+            if here.start <= span.last {
+                return here
+                    .reaches(span)
+                    .then_some(Overlaps(top, span, PhantomData));
+            }
+            let [left, right] = &here.place.children;
+            top = if here.place.split > span.last {
+                *left
+            } else if read(*left).reaches(span) {
+                return Some(Overlaps(top, span, PhantomData));
+            } else {
+                *right
+            };
+        }
+    }
+
+    /// The interval of the least rank that overlaps `span` and is not before `from`. This takes at
+    /// most two descents.
+    pub(super) fn first_from(&self, span: Span, from: Rank) -> Option<Top> {
+        // SAFETY: These are our links, and `self` is borrowed. We follow only those of an interval
+        // that reaches the span, which `EMPTY` never does.
+        let read = |top| unsafe { read(top) };
+        let mut best: Option<(Rank, Top)> = None;
+        let mut consider = |top| {
+            let rank = read(top).rank();
+            if rank >= from && best.is_none_or(|(least, _)| rank < least) {
+                best = Some((rank, top));
+            }
         };
-        match start {
-            Start::Below(subtree) => walk.below = Some(subtree),
-            Start::From(node) => walk.climb_from(node),
+        // Follow the path to `from`, and note the last subtree that lies to its right.
+        let (mut top, mut later, mut level) = (self.root, EMPTY.into(), 0);
+        while read(top).reaches(span) {
+            consider(top);
+            let place = &read(top).place;
+            let is_right = match place.bit {
+                0 if from.start == place.split => turns_right(from.path, &mut level),
+                _ => from.start >= place.split,
+            };
+            let [left, right] = place.children;
+            top = if is_right { right } else { left };
+            if !is_right && read(right).reaches(span) {
+                later = right;
+            }
         }
-        walk
+        while read(later).reaches(span) {
+            consider(later);
+            let [left, right] = read(later).place.children;
+            later = if read(left).reaches(span) {
+                left
+            } else {
+                right
+            };
+        }
+        best.filter(|(rank, _)| rank.start <= span.last)
+            .map(|(_, top)| top)
     }
+}
 
-    #[inline(always)]
-    fn read(&self, node: NonNull<Interval>) -> &Interval {
-        // SAFETY: It came from the tree, whose nodes are alive by the type invariant.
-        unsafe { node.as_ref() }
+/// Gives `node` the place at `link`, and returns the one that had it.
+///
+/// # Safety
+///
+/// `link` must be a tree's and lead to a real node, and `node` must be fit for [`Tree::insert`].
+#[inline(always)]
+unsafe fn displace(link: &mut Top, node: Top) -> Top {
+    // SAFETY: Both nodes are real, as the caller promises, and they are different.
+    unsafe { *place_of(node) = read(*link).place };
+    core::mem::replace(link, node)
+}
+
+/// # Safety
+///
+/// As for [`displace`]. `link` must lead to the highest place that has only starts like `node`'s.
+#[inline(never)]
+unsafe fn insert_among_equals(mut link: &mut Top, mut node: Top) {
+    let mut level = 0;
+    // SAFETY: `node` is always a real one that nothing links to, and so is an interval with an end.
+    unsafe {
+        while read(*link).end != 0 {
+            if read(node).end > read(*link).end {
+                node = displace(link, node);
+            }
+            link = place_of(*link).child(turns_right(path_of(read(node).key), &mut level));
+        }
+        (*place_of(node), *link) = (Place::leaf(read(node).start), node);
     }
+}
 
-    #[inline(always)]
-    fn reaching(&self, subtree: Option<NonNull<Interval>>) -> Option<NonNull<Interval>> {
-        subtree.filter(|&root| self.read(root).subtree_last >= self.span.first)
+/// Returns the link to `node`.
+///
+/// # Safety
+///
+/// `link` must lead to the highest place that has only starts like `node`'s, which is below it.
+#[inline(never)]
+unsafe fn find_among_equals(mut link: &mut Top, node: Top) -> &mut Top {
+    // SAFETY: It is on this path, by the tree's invariant, so we pass only real nodes.
+    unsafe {
+        let (path, mut level) = (path_of(read(node).key), 0);
+        while *link != node {
+            link = place_of(*link).child(turns_right(path, &mut level));
+        }
     }
+    link
+}
 
-    #[inline(always)]
-    fn push(&mut self, node: NonNull<Interval>) {
-        self.later[self.depth % DEPTH].write(node);
-        self.depth = self.depth.wrapping_add(1);
+/// Adds `node` to the subtree at `link`, whose top place does not fork for it. Unless their starts
+/// are equal, that takes a new place above.
+///
+/// # Safety
+///
+/// As for [`displace`].
+#[inline(always)]
+unsafe fn join(link: &mut Top, node: Top) {
+    // SAFETY: Both nodes are real, as the caller promises, and they are different.
+    unsafe {
+        let (Interval { start, end, .. }, old) = (*read(node), *link);
+        if start == read(old).place.split {
+            return insert_among_equals(link, node);
+        }
+        let mut place = Place::between(start, &read(old).place);
+        let is_right = start >= place.split;
+        let (top, own_side) = if end >= read(old).end {
+            (node, EMPTY.into())
+        } else {
+            take_top(link);
+            *place_of(node) = Place::leaf(start);
+            (old, node)
+        };
+        place.children = if is_right {
+            [*link, own_side]
+        } else {
+            [own_side, *link]
+        };
+        (*place_of(top), *link) = (place, top);
     }
+}
 
-    /// Finds the first overlap at or below `node`, and notes the ancestors that lead to more.
-    #[inline(always)]
-    fn descend(&mut self, mut node: NonNull<Interval>) -> Option<NonNull<Interval>> {
+/// Unlinks the top of a subtree, and moves up the intervals that must fill its place.
+///
+/// # Safety
+///
+/// `link` must be a tree's, and lead to a real node.
+#[inline(always)]
+unsafe fn take_top(mut link: &mut Top) {
+    // SAFETY: The children of a real node are the tree's links, and an heir with an end is real.
+    unsafe {
+        let mut vacant = read(*link).place;
         loop {
-            self.steps = self.steps.wrapping_add(1);
-            let here = self.read(node);
-            node = if here.start > self.span.last {
-                here.left?
-            } else if let Some(left) = self.reaching(here.left) {
-                if here.last >= self.span.first || self.reaching(here.right).is_some() {
-                    self.push(node);
+            let [left, right] = vacant.children;
+            // A fork with an empty side can go. Among equal starts, each level must keep its bit.
+            let must_stay = |other| read(other).end != 0 || vacant.bit == 0;
+            link = if read(right).end > read(left).end {
+                *link = right;
+                if !must_stay(left) {
+                    return;
+                }
+                core::mem::swap(place_of(right), &mut vacant);
+                place_of(right).child(true)
+            } else {
+                *link = left;
+                if read(left).end == 0 || !must_stay(right) {
+                    return;
+                }
+                core::mem::swap(place_of(left), &mut vacant);
+                place_of(left).child(false)
+            };
+        }
+    }
+}
+
+/// A subtree that has all the intervals that overlap a span, and whose top reaches that span.
+pub(super) struct Overlaps<'a>(Top, Span, PhantomData<&'a Tree>);
+
+impl Overlaps<'_> {
+    /// Calls `visit` for each of them, in no set order, until it refuses one. Returns whether it
+    /// took them all. `visit` must leave the intervals alone.
+    #[inline(always)]
+    #[allow(clippy::indexing_slicing)] // Each index is reduced to the stack's length.
+    pub(super) fn all(self, mut visit: impl FnMut(Top) -> bool) -> bool {
+        let Self(mut top, span, _) = self;
+        // SAFETY: These are the links of a tree that is borrowed. We follow only those of an
+        // interval that reaches the span, which `EMPTY` never does.
+        let read = |top| unsafe { read(top) };
+        let (mut later, mut depth) = ([MaybeUninit::<Top>::uninit(); DEPTH], 0usize);
+        loop {
+            if read(top).start <= span.last && !visit(top) {
+                return false;
+            }
+            let place = &read(top).place;
+            let [left, right] = place.children;
+            let has_more = place.split <= span.last && read(right).reaches(span);
+            top = if read(left).reaches(span) {
+                if has_more {
+                    later[depth % DEPTH].write(right);
+                    depth = depth.wrapping_add(1);
                 }
                 left
-            } else if here.last >= self.span.first {
-                return Some(node);
+            } else if has_more {
+                right
+            } else if depth > 0 {
+                depth -= 1;
+                // SAFETY: Every place below the old depth has been written.
+                unsafe { later[depth % DEPTH].assume_init() }
             } else {
-                here.right?
+                return true;
             };
-        }
-    }
-
-    /// Notes `node`, and each ancestor that it is to the left of.
-    #[inline]
-    fn climb_from(&mut self, mut node: NonNull<Interval>) {
-        self.push(node);
-        while let Some(parent) = NonNull::new((self.read(node).parent & !3) as *mut Interval) {
-            if self.read(parent).left == Some(node) {
-                self.push(parent);
-            }
-            node = parent;
-        }
-        if let Some(noted) = self.later.get_mut(..self.depth) {
-            noted.reverse();
-        }
-    }
-}
-
-#[allow(clippy::indexing_slicing)] // The index is reduced to the stack's length.
-impl Iterator for Walk<'_> {
-    type Item = NonNull<Interval>;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let node = match self.below.take() {
-                Some(subtree) => match self.descend(subtree) {
-                    Some(node) => node,
-                    None => continue,
-                },
-                None => {
-                    self.depth = self.depth.checked_sub(1)?;
-                    // SAFETY: `push` has written every place below the old depth.
-                    unsafe { self.later[self.depth % DEPTH].assume_init() }
-                }
-            };
-            let Interval {
-                start, last, right, ..
-            } = *self.read(node);
-            if start > self.span.last {
-                return None;
-            }
-            self.below = self.reaching(right);
-            if last >= self.span.first {
-                return Some(node);
-            }
         }
     }
 }

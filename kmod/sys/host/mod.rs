@@ -4,7 +4,6 @@
 //!
 //! Wherever another task could run, it calls the test's [`scheduler`] instead.
 
-mod interval;
 pub(crate) mod scheduler;
 mod sync;
 
@@ -12,7 +11,6 @@ use super::{Error, Invalidation, Result, Sleep};
 use crate::watcher::Watcher;
 use std::cell::{Cell, RefCell};
 
-pub(crate) use interval::{tree_insert, tree_remove};
 pub(crate) use std::{boxed::Box, rc::Rc as Arc, vec::Vec as Slice};
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
@@ -26,6 +24,7 @@ thread_local! {
     /// The number of the address space that is calling.
     pub(crate) static CURRENT: Cell<u32> = const { Cell::new(0) };
     pub(crate) static USER: Cell<u32> = const { Cell::new(0) };
+    pub(crate) static IS_BEING_KILLED: Cell<bool> = const { Cell::new(false) };
     /// How many of the next subscriptions a signal interrupts, and whether it is still pending then.
     pub(crate) static INTERRUPTIONS: Cell<(u32, bool)> = const { Cell::new((0, false)) };
     static SUBSCRIBERS: RefCell<Vec<Arc<Watcher>>> = const { RefCell::new(Vec::new()) };
@@ -52,6 +51,10 @@ pub(crate) fn reschedule() {}
 
 pub(crate) fn current_user() -> u32 {
     USER.get()
+}
+
+pub(crate) fn is_being_killed() -> bool {
+    IS_BEING_KILLED.get()
 }
 
 pub(crate) fn page_size() -> usize {

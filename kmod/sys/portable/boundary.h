@@ -73,32 +73,6 @@ struct umn_mapping {
 };
 
 /**
- * `struct interval_tree_node`
- */
-struct umn_interval {
-  /**
-   * The parent's address, with the colour in the low bits.
-   */
-  uintptr_t parent;
-  struct umn_interval *right;
-  struct umn_interval *left;
-  uintptr_t start;
-  uintptr_t last;
-  /**
-   * The greatest `last` at or below this node.
-   */
-  uintptr_t subtree_last;
-};
-
-/**
- * `struct rb_root_cached`
- */
-struct umn_tree {
-  struct umn_interval *root;
-  struct umn_interval *leftmost;
-};
-
-/**
  * Returns why the module must not load, or null.
  */
 const char *umn_rs_objection(const struct umn_settings *settings);
@@ -180,11 +154,16 @@ extern void *umn_alloc(uintptr_t size);
  */
 extern void umn_free(void *memory);
 
+/**
+ * Both copies take only the size of one of the ABI's types.
+ */
 extern bool umn_copy_in(uint8_t *to, uintptr_t from, uintptr_t len);
 
 extern bool umn_copy_out(uintptr_t to, const uint8_t *from, uintptr_t len);
 
 extern void umn_reschedule(void);
+
+extern bool umn_is_being_killed(void);
 
 extern uintptr_t umn_pud_size(void);
 

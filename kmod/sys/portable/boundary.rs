@@ -8,5 +8,3 @@ mod ffi;
 mod invalidation;
 #[path = "../../settings.rs"]
 mod settings;
-#[path = "../forest/tree.rs"]
-mod tree;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What `shim.c` calls. It passes only pointers that are valid during the call.
+//! What the shim calls. It passes only pointers that are valid during the call.
 
 #![allow(improper_ctypes_definitions)] // C only keeps and returns the pointers to our types.
 

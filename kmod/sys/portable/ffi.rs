@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What `shim.c` provides. A function whose name ends in `_new` returns null if it has no memory.
+//! What the shim provides. A function whose name ends in `_new` returns null if it has no memory.
 
 #![allow(non_camel_case_types, improper_ctypes)] // C defines the structures, and we only point.
 
@@ -38,9 +38,11 @@ extern "C" {
     pub(crate) fn umn_alloc(size: usize) -> Option<NonNull<c_void>>;
     /// Frees what `umn_alloc` or a `_new` function returned, if that has no `_free` of its own.
     pub(crate) fn umn_free(memory: *mut c_void);
+    /// Both copies take only the size of one of the ABI's types.
     pub(crate) fn umn_copy_in(to: *mut u8, from: usize, len: usize) -> bool;
     pub(crate) fn umn_copy_out(to: usize, from: *const u8, len: usize) -> bool;
     pub(crate) fn umn_reschedule();
+    pub(crate) fn umn_is_being_killed() -> bool;
     pub(crate) fn umn_pud_size() -> usize;
     pub(crate) fn umn_page_size() -> usize;
     pub(crate) fn umn_current_user() -> u32;

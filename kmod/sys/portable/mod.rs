@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The backend for kernels without Rust support: `core` alone, over `shim.c`.
+//! The backend for kernels without Rust support: `core` alone, over the C files in `shim/`.
 //!
 //! Three rules let one object serve every kernel of an architecture, so that a node needs only
 //! its C compiler. `scripts/build-logic` enforces the last two.
 //!
 //! 1. C owns every kernel structure and function pointer, and decides nothing.
 //! 2. Rust makes no indirect branch: no `dyn`, no function pointer and no `core::fmt`. Retpolines,
-//!    IBT, BTI and kCFI thus concern only the C file, which the kernel's own compiler builds.
+//!    IBT, BTI and kCFI thus concern only the C files, which the kernel's own compiler builds.
 //! 3. No panic survives optimisation.
 //!
 //! `ffi.rs` and `entry.rs` declare the two directions of the boundary, and `boundary.h` is
@@ -26,22 +26,14 @@ pub(crate) use notifier::{AddressSpace, Caller, Subscription};
 pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
-mod exported {
-    use crate::sys::forest::tree::{Interval, Tree};
-
-    // The kernel's own. `shim.c` checks their types.
-    extern "C" {
-        #[link_name = "interval_tree_insert"]
-        pub(crate) fn tree_insert(node: *mut Interval, tree: &mut Tree);
-        #[link_name = "interval_tree_remove"]
-        pub(crate) fn tree_remove(node: *mut Interval, tree: &mut Tree);
-    }
-}
-pub(crate) use exported::{tree_insert, tree_remove};
-
 pub(crate) fn current_user() -> u32 {
     // SAFETY: It has no preconditions.
     unsafe { ffi::umn_current_user() }
+}
+
+pub(crate) fn is_being_killed() -> bool {
+    // SAFETY: It has no preconditions.
+    unsafe { ffi::umn_is_being_killed() }
 }
 
 pub(crate) fn page_size() -> usize {

@@ -9,16 +9,11 @@ mod notifier;
 mod outlet;
 mod sync;
 
-use super::{
-    forest::tree::{Interval, Tree},
-    Error, Result,
-};
-use core::{mem::offset_of, ptr};
+use super::{Error, Result};
 use kernel::{
     alloc::{flags::GFP_KERNEL_ACCOUNT, KVec},
     bindings,
     page::{PAGE_SHIFT, PAGE_SIZE},
-    static_assert,
 };
 
 pub(crate) use kernel::{alloc::KBox as Box, sync::Arc, task::might_sleep as reschedule};
@@ -26,39 +21,18 @@ pub(crate) use notifier::{AddressSpace, Caller, Subscription};
 pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
-/// Whether two structures have the same size, and each pair of fields the same offset.
-macro_rules! same_layout {
-    ($ours:ty, $theirs:ty: $($our:ident = $($their:ident).+),*) => {
-        size_of::<$ours>() == size_of::<$theirs>()
-            $(&& offset_of!($ours, $our) == offset_of!($theirs, $($their).+))*
-    };
-}
-static_assert!(same_layout!(Tree, bindings::rb_root_cached: root = rb_root.rb_node));
-static_assert!(same_layout!(Interval, bindings::interval_tree_node:
-    parent = rb.__rb_parent_color, right = rb.rb_right, left = rb.rb_left,
-    start = start, last = last, subtree_last = __subtree_last));
-
-/// # Safety
-///
-/// `node` must be in no tree, and it and the tree's nodes must be alive and stay in place.
-#[inline]
-pub(crate) unsafe fn tree_insert(node: *mut Interval, tree: &mut Tree) {
-    // SAFETY: The layouts are the kernel's, and the caller answers for the nodes.
-    unsafe { bindings::interval_tree_insert(node.cast(), ptr::from_mut(tree).cast()) }
-}
-
-/// # Safety
-///
-/// `node` must be in `tree`, whose nodes must be alive.
-#[inline]
-pub(crate) unsafe fn tree_remove(node: *mut Interval, tree: &mut Tree) {
-    // SAFETY: The layouts are the kernel's, and the caller answers for the nodes.
-    unsafe { bindings::interval_tree_remove(node.cast(), ptr::from_mut(tree).cast()) }
-}
-
 /// The real user of the calling task, as the whole machine knows them.
 pub(crate) fn current_user() -> u32 {
     kernel::current!().uid().into_raw().val
+}
+
+/// Whether the calling task has a fatal signal, as `fatal_signal_pending` says.
+pub(crate) fn is_being_killed() -> bool {
+    // SAFETY: The calling task is alive. A signal that races with this read is seen by the next.
+    let pending = unsafe {
+        (&raw const (*kernel::current!().as_ptr()).pending.signal.sig[0]).read_volatile()
+    };
+    pending & (1 << (bindings::SIGKILL - 1)) != 0
 }
 
 pub(crate) fn page_size() -> usize {

@@ -3,6 +3,7 @@
 mod cache_costs;
 mod coverage;
 mod hit_costs;
+mod holds;
 mod module_costs;
 mod native;
 mod peers;
@@ -24,7 +25,7 @@ fn main() -> ExitCode {
             ("growth", _) => in_child(cache_costs::by_count),
             ("register", _) => in_child(module_costs::register),
             ("unmap", _) => in_child(module_costs::unmap_and_remap),
-            ("identical" | "holds", _) => in_child(module_costs::longest_holds),
+            ("identical" | "holds", _) => in_child(holds::run),
             ("files", _) => in_child(module_costs::many_files),
             ("preload", _) => in_child(preload_costs::run),
             _ => return usage(),

@@ -1,6 +1,6 @@
 //! What the module costs, in instructions.
 
-use crate::workload::{apart, cost, table, typical};
+use crate::workload::{apart, cost, least, table, typical};
 use std::{hint::black_box, ops::Range, ptr, sync::LazyLock};
 use vm_tests::{device::*, huge_size, memory::*, page_size, process::*, system, userfault::*};
 
@@ -74,8 +74,9 @@ fn churn(pages: &[usize], setup: impl FnOnce(&Scene), after: impl Fn(&Scene, Ran
         let scene = Scene { memory, elsewhere, dev: Dev::with_features() };
         pages.iter().for_each(|&page| replace(scene.memory.page(page)));
         setup(&scene);
+        // Most cycles cost exactly this, and the others also refill one of the kernel's caches.
         let cost_of = |page: Range<usize>| {
-            typical(20, || {
+            least(60, || {
                 unmap(page.clone());
                 replace(page.clone());
                 store(page.start, 1);
@@ -97,7 +98,6 @@ pub fn unmap_and_remap() {
     let one_shots =
         |scene: &Scene| watch(&scene.dev, &scene.memory, REGIONS, REGISTER_FLAG_ONE_SHOT);
     let elsewhere = |scene: &Scene| watch(&scene.dev, &scene.elsewhere, REGIONS, 0);
-    // The search skips more of the tree, the shorter the longest region is.
     let with_a_long_one = |scene: &Scene| {
         ours(scene);
         scene.dev.register(scene.elsewhere.range(), 1).unwrap();
@@ -139,43 +139,6 @@ pub fn unmap_and_remap() {
         ),
     ] {
         println!("| {name} | {cost:.0} | {:.0} | {:.3}× |", cost - floor, cost / floor);
-    }
-}
-
-/// What one invalidation costs the task that makes it. Each figure is a whole system call less the
-/// same with no region, and so bounds the spinlock's hold within it.
-pub fn longest_holds() {
-    const COUNT: usize = 2_000_000;
-    let columns = ["2,000,000 regions", "first discard", "second", "then an unmap"];
-    table("The worst invalidations (instructions added)", &columns);
-    let memory = Mapping::reserve(2 * COUNT * page_size(), huge_size());
-    let (all, middle) = (memory.range(), memory.page(COUNT));
-    let measure = |range: &Range<usize>| {
-        let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
-        let unmap = || map(range.clone(), libc::PROT_NONE, flags, None).map(drop).unwrap();
-        let discard = || discard(range.clone());
-        [cost(1, discard), cost(1, discard), cost(1, unmap)]
-    };
-    // Every 1,900th region reaches the middle, so that each one found takes a descent of its own.
-    let scattered = |n: usize| {
-        memory.page(n).start..if n % 1900 == 0 { middle.end } else { memory.page(n).end }
-    };
-    type Shape<'a> = &'a dyn Fn(usize) -> Range<usize>;
-    let shapes: [(&str, &Range<usize>, Shape<'_>); 4] = [
-        ("distinct, all hit", &all, &|n| memory.page(2 * n)),
-        ("identical", &middle, &|_| middle.clone()),
-        ("nested", &middle, &|n| memory.span(n..2 * COUNT - n)),
-        ("1,053 hit, scattered among the rest", &middle, &scattered),
-    ];
-    for (name, target, shape) in shapes {
-        let costs = apart(|| {
-            // The first round pays for the child's first touch of our code.
-            let ([_, floor], dev) = ([measure(target), measure(target)], Dev::open());
-            (0..COUNT).for_each(|n| dev.register(shape(n), n as u64).unwrap());
-            let costs = measure(target);
-            [0, 1, 2].map(|at| costs[at] - floor[at])
-        });
-        println!("| {name} | {} |", costs.map(|cost| format!("{cost:.0}")).join(" | "));
     }
 }
 

@@ -80,6 +80,12 @@ pub fn typical(calls: usize, mut call: impl FnMut()) -> f64 {
     median((0..9).map(|_| cost(calls, &mut call)).collect())
 }
 
+/// The least of so many single calls.
+#[inline(always)]
+pub fn least(calls: usize, mut call: impl FnMut()) -> f64 {
+    (0..calls).map(|_| cost(1, &mut call)).fold(f64::MAX, f64::min)
+}
+
 /// The median of eleven rounds of each, interleaved so that noise falls on all alike.
 pub fn compare<const N: usize>(contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
     let rounds: Vec<[f64; N]> = (0..11).map(|_| contenders.map(|run| run())).collect();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Every difference between kernels that shim.c knows of. A version number cannot tell them, since
+ * Every difference between kernels that the shim knows of. A version number cannot tell them, since
  * distributions backport: RHEL 9's "5.14" has much of 6.x. So scripts/probe-kernel compiles this
  * file once for each PROBE_NAME, and defines HAVE_NAME if that works.
  */

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What shim.c does about each difference that features.c finds. */
+/* What the shim does about each difference that features.c finds. */
 #ifndef UMMUNOTIFY_COMPAT_H
 #define UMMUNOTIFY_COMPAT_H
 
@@ -24,16 +24,6 @@
 #ifndef HAVE_VM_FLAGS_SET
 #define vm_flags_set(vma, bits) ((vma)->vm_flags |= (bits))
 #define vm_flags_clear(vma, bits) ((vma)->vm_flags &= ~(bits))
-#endif
-
-/* The Rust object always returns through this thunk, which a kernel without the mitigation lacks. */
-#if defined(CONFIG_X86_64) && !defined(CONFIG_RETHUNK) && !defined(CONFIG_MITIGATION_RETHUNK)
-asm(".pushsection .text\n"
-    ".globl __x86_return_thunk\n"
-    ".type __x86_return_thunk, @function\n"
-    "__x86_return_thunk: ret; int3\n"
-    ".size __x86_return_thunk, . - __x86_return_thunk\n"
-    ".popsection");
 #endif
 
 #endif
