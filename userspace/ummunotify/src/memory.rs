@@ -4,7 +4,7 @@ use crate::{
     sync::atomic::{AtomicU64, Ordering},
     Error, Result,
 };
-use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
 use std::{
     ffi::c_void,
     mem::{ManuallyDrop, MaybeUninit},
@@ -62,15 +62,24 @@ unsafe impl<T: Sync> Sync for Mapped<T> {}
 impl<T> Mapped<T> {
     const LEN: NonZeroUsize = NonZeroUsize::new(size_of::<T>()).unwrap();
 
+    /// Under `mlockall`, a new mapping is filled at once and counts against the memlock limit. So
+    /// this maps one page, unlocks it, and then makes it grow.
+    ///
     /// # Safety
     ///
     /// Zero bytes must be a valid `T`.
     unsafe fn zeroed() -> Result<Self> {
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: A new mapping, at an address that the kernel chooses, disturbs nothing.
-        let pages =
-            unsafe { mman::mmap_anonymous(None, Self::LEN, protection, MapFlags::MAP_PRIVATE) };
-        pages.map(|pages| Self(pages.cast())).map_err(|errno| Error::os("map a page", errno))
+        // SAFETY: A new mapping, at an address that the kernel chooses, disturbs nothing. The other
+        // calls act only on that.
+        let map = || unsafe {
+            let first =
+                mman::mmap_anonymous(None, NonZeroUsize::MIN, protection, MapFlags::MAP_PRIVATE)?;
+            let _ = mman::munlock(first, 1);
+            mman::mremap(first, 1, Self::LEN.get(), MRemapFlags::MREMAP_MAYMOVE, None)
+                .inspect_err(|_| _ = mman::munmap(first, 1))
+        };
+        map().map(|pages| Self(pages.cast())).map_err(|errno| Error::os("map a page", errno))
     }
 }
 
@@ -124,6 +133,8 @@ impl<T> WipedOnFork<T> {
             let pages = Mapped::<T>::zeroed()?;
             mman::madvise(pages.0.cast(), size_of::<T>(), MmapAdvise::MADV_WIPEONFORK)
                 .map_err(|errno| Error::os("mark a page to detect fork", errno))?;
+            // Most of a large value is never touched. A kernel with no huge pages refuses this.
+            let _ = mman::madvise(pages.0.cast(), size_of::<T>(), MmapAdvise::MADV_NOHUGEPAGE);
             pages
         };
         #[cfg(loom)]

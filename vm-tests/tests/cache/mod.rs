@@ -34,8 +34,8 @@ impl Rig {
         options: impl FnOnce(Builder<FixedBuffers>) -> Builder<FixedBuffers>,
     ) -> Self {
         let ring = Ring::default();
-        let builder = Cache::builder(FixedBuffers::new(ring.ring(), slots).unwrap());
-        Self { cache: options(builder.policy(Policy::Required)).build().unwrap(), ring }
+        let builder = caching(FixedBuffers::new(ring.ring(), slots).unwrap());
+        Self { cache: options(builder).build().unwrap(), ring }
     }
 
     /// Gets `range`, which must be fresh.
@@ -45,6 +45,11 @@ impl Rig {
         assert!(self.ring.is_fresh(handle.index(), range.start), "stale");
         handle
     }
+}
+
+/// Its build fails without the device.
+fn caching<B: Backend>(backend: B) -> Builder<B> {
+    Cache::builder(backend).policy(Policy::Required)
 }
 
 fn try_get<B: Backend>(

@@ -42,10 +42,7 @@ fn two_caches_in_one_process_take_turns() {
             let rigs = [(); 2]
                 .map(|()| Rig::with(8, |b| max_bytes.into_iter().fold(b, Builder::max_bytes)));
             buffers.iter().for_each(|buffer| drop(rigs[0].get(buffer.range())));
-            // On kernels that unpin late, the second ring cannot wait for the first one's pages.
-            if max_bytes.is_none() || vm_tests::is_offered("prompt-unpinning") {
-                rigs[1].get(buffers[0].range());
-            }
+            rigs[1].get(buffers[0].range());
         });
     }
 }
@@ -75,6 +72,20 @@ fn two_processes_of_one_user_both_fit() {
             vm_tests::eventually("the kernel unpins", || pinned_bytes() < MIB);
         }
         in_child(|| drop(work()));
+    });
+}
+
+#[test]
+fn a_program_that_locks_all_its_memory_can_build_caches() {
+    with_8_mib(|| {
+        use nix::sys::mman::{mlockall, MlockAllFlags};
+        mlockall(MlockAllFlags::MCL_FUTURE).unwrap();
+        let memory = buffer(7 * MIB + MIB / 2);
+        for policy in [Policy::Required, Policy::Off] {
+            let cache = caching(AcceptsAnything).policy(policy).build().unwrap();
+            let handle = try_get(&cache, memory.page(0), Access::READ).unwrap();
+            assert_eq!(handle.is_cached(), policy == Policy::Required);
+        }
     });
 }
 
