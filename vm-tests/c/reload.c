@@ -12,7 +12,8 @@ static void *use(void *library)
 {
 	/* Neither callback is ever called. */
 	const ummunotify_backend backend = { (void *)abort, (void *)abort, NULL, true };
-	const ummunotify_cache_options options = { .flags = UMMUNOTIFY_CACHE_REAPER };
+	const ummunotify_cache_options options = { .policy = UMMUNOTIFY_POLICY_REQUIRED,
+						   .flags = UMMUNOTIFY_CACHE_REAPER };
 	ummunotify_cache *cache;
 
 	CHECK(!CALL(ummunotify_cache_create, &backend, &options, &cache));

@@ -27,7 +27,7 @@ fn it_passes_a_sound_module_and_catches_one_with_a_broken_filter() {
 fn it_says_what_it_needs() {
     in_child(|| {
         become_nobody();
-        let error = Cache::builder(AcceptsAnything).check_hits(true).build().unwrap_err();
+        let error = caching(AcceptsAnything).check_hits(true).build().unwrap_err();
         assert!(error.to_string().contains("CAP_SYS_ADMIN"), "{error}");
     });
 }

@@ -57,7 +57,7 @@ fn another_cache_keeps_its_watches() {
 fn a_reaper_whose_descriptors_have_gone_neither_hangs_nor_writes_to_their_heirs() {
     in_child(|| {
         let first = File::open("/dev/null").unwrap().as_raw_fd();
-        let cache = Cache::builder(AcceptsAnything).reaper(true).build().unwrap();
+        let cache = caching(AcceptsAnything).reaper(true).build().unwrap();
         let memory = Mapping::pages(1);
         try_get(&cache, memory.range(), Access::READ).unwrap();
         discard(memory.range());

@@ -102,7 +102,7 @@ fn a_childs_drop_of_the_last_handle_leaves_the_backend_alone() {
         }
     }
     let memory = Mapping::shared(1);
-    let cache = Cache::builder(Marking(memory.start)).build().unwrap();
+    let cache = caching(Marking(memory.start)).build().unwrap();
     let mut handle = Some(try_get(&cache, memory.range(), Access::READ).unwrap());
     drop(cache);
     store(memory.start, 0);

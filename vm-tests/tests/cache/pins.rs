@@ -187,7 +187,7 @@ fn alignment_widens_where_the_mapping_allows() {
 #[test]
 fn unmapped_ranges_fail_and_leave_no_watch() {
     let (memory, rig, credulous) =
-        (Mapping::pages(3), Rig::new(), Cache::builder(AcceptsAnything).build().unwrap());
+        (Mapping::pages(3), Rig::new(), caching(AcceptsAnything).build().unwrap());
     unmap(memory.page(1));
     for range in [memory.range(), memory.page(1), 1 << 57..(1 << 57) + 1] {
         let errors = [

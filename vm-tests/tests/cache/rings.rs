@@ -16,7 +16,7 @@ fn some_slots_of_a_ring_that_its_owner_keeps_borrowing_mutably() {
     unsafe { ring.submitter().register_buffers(&[owners, empty]) }.unwrap();
     let too_many = RingSlots::new(&ring, 1..3).err().unwrap();
     assert!(too_many.to_string().contains("fewer than 3 slots"), "{too_many}");
-    let cache = Cache::builder(RingSlots::new(&ring, 1..2).unwrap()).build_local().unwrap();
+    let cache = caching(RingSlots::new(&ring, 1..2).unwrap()).build_local().unwrap();
 
     let mut reader = std::fs::File::from(reader);
     let mut send = |start: usize, len: u32, slot: u16| {
@@ -44,7 +44,7 @@ fn some_slots_of_a_ring_that_its_owner_keeps_borrowing_mutably() {
 #[test]
 fn a_ring_with_large_entries_and_no_table() {
     let ring = IoUring::<squeue::Entry128, cqueue::Entry32>::builder().build(4).unwrap();
-    let (memory, cache) = (Mapping::pages(1), Cache::builder(RingSlots::new(&ring, 5..9).unwrap()));
+    let (memory, cache) = (Mapping::pages(1), caching(RingSlots::new(&ring, 5..9).unwrap()));
     assert_eq!(try_get(&cache.build().unwrap(), memory.range(), Access::READ).unwrap().index(), 5);
 }
 
@@ -53,8 +53,7 @@ fn a_single_issuer_releases_what_other_threads_dropped() {
     in_child(|| {
         become_nobody();
         let ring: IoUring = IoUring::builder().setup_single_issuer().build(4).unwrap();
-        let cache =
-            Cache::builder(RingSlots::new(&ring, 0..4).unwrap()).reaper(true).build().unwrap();
+        let cache = caching(RingSlots::new(&ring, 0..4).unwrap()).reaper(true).build().unwrap();
         let (memory, baseline) = (Mapping::pages(3), pinned_bytes());
         let get = |page| try_get(&cache, memory.page(page), Access::READ).unwrap();
         let held = [0, 1, 2].map(get).into_iter().next();

@@ -21,7 +21,7 @@ impl Loop {
     fn new() -> Self {
         let mut link = link::Link::open().unwrap();
         link.connect(link.endpoint).unwrap();
-        let cache = Cache::builder(Verbs::new(link.domain.clone())).policy(Policy::Required);
+        let cache = caching(Verbs::new(link.domain.clone()));
         Self { cache: cache.build().unwrap(), link, inbox: Mapping::pages(1) }
     }
 
@@ -96,8 +96,8 @@ fn a_raw_domain_gives_keys_that_move_bytes_and_takes_extra_flags() {
     let (memory, mut rdma) = (Mapping::pages(2), Loop::new());
     // SAFETY: The link outlives the caches.
     let raw = || unsafe { RawVerbs::new(rdma.link.domain.pd().as_ptr()) }.unwrap();
-    let [cache, refused] = [RELAXED_ORDERING, 1 << 15]
-        .map(|flags| Cache::builder(raw().with_flags(flags)).build().unwrap());
+    let [cache, refused] =
+        [RELAXED_ORDERING, 1 << 15].map(|flags| caching(raw().with_flags(flags)).build().unwrap());
     assert!(try_get(&refused, memory.range(), Access::READ).is_err());
     for _ in 0..2 {
         replace(memory.range());
