@@ -39,6 +39,9 @@ const PAGE_SHIFT: u32 = 12;
 const SLOTS: usize = if cfg!(loom) { 2 } else { 256 };
 const PLACES: usize = if cfg!(loom) { 2 } else { 65_536 };
 
+const SLOT_BYTES: usize = size_of::<AtomicPtr<()>>();
+const ANY_SLOT: usize = (SLOTS - 1) * SLOT_BYTES;
+
 /// A link is null, or leads to one of the map's leaves.
 type Link<P> = AtomicPtr<Leaf<P>>;
 
@@ -59,8 +62,8 @@ struct Directory<P> {
     /// Stands in for the counter of a cache that has no device.
     still: AtomicU64,
     places: [Link<P>; PLACES],
-    /// For each place, which bits of a page's number a hit uses for its slot. It is less than
-    /// [`SLOTS`], and is 0 if one entry has the whole leaf, so that long entries take few cache lines.
+    /// For each place, which bits of a slot's offset a hit uses: [`ANY_SLOT`] or none. It uses none
+    /// where there is no leaf, and where one entry has all of it, so long entries take few cache lines.
     masks: [AtomicUsize; PLACES],
 }
 
@@ -84,6 +87,12 @@ unsafe fn entry_in<'a, P>(slot: &AtomicPtr<Entry<P>>) -> &'a Entry<P> {
         std::hint::assert_unchecked(!entry.is_null());
         &*entry
     }
+}
+
+/// The slot of `leaf` that a hit at `address` looks in, given that place's mask.
+#[inline(always)]
+fn slot_in<P>(leaf: *const Leaf<P>, address: usize, mask: usize) -> *const AtomicPtr<Entry<P>> {
+    leaf.wrapping_byte_add((address >> (PAGE_SHIFT - SLOT_BYTES.ilog2())) & mask).cast()
 }
 
 /// The side that needs no lock.
@@ -111,22 +120,17 @@ impl<P: Payload> Reader<P> {
         unsafe { self.counter.as_ref() }.load(Relaxed)
     }
 
-    /// The entry at the top of the column of `address`. `read` must load the word that it is given.
+    /// Where the top of the column of `address` is: the link to its leaf, and that place's mask.
     #[inline(always)]
-    fn top(&self, address: usize, read: impl FnOnce(&AtomicUsize) -> usize) -> Option<&Entry<P>> {
-        let page = address >> PAGE_SHIFT;
-        let (Directory { places, masks, .. }, place) = (self.directory(), page / SLOTS % PLACES);
-        // SAFETY: The map outlives us, and the mask keeps the index within the leaf.
-        unsafe {
-            Some(entry_in(follow(&places[place])?.slots.get_unchecked(page & read(&masks[place]))))
-        }
+    fn place(&self, address: usize) -> (&Link<P>, &AtomicUsize) {
+        let place = (address >> PAGE_SHIFT) / SLOTS % PLACES;
+        (&self.directory().places[place], &self.directory().masks[place])
     }
 
-    /// All the entries in that column.
+    /// All the entries in the column of `address`.
     #[inline(always)]
     fn column(&self, address: usize) -> impl Iterator<Item = &Entry<P>> {
-        let page = address >> PAGE_SHIFT;
-        let mut link = &self.directory().places[page / SLOTS % PLACES];
+        let (page, (mut link, _)) = (address >> PAGE_SHIFT, self.place(address));
         // SAFETY: The map outlives us.
         std::iter::from_fn(move || unsafe {
             let leaf = follow(link)?;
@@ -141,7 +145,10 @@ impl<P: Payload> Reader<P> {
         if !self.is_fresh_at(self.counter()) {
             return None;
         }
-        self.top(range.start, |mask| mask.load(Relaxed))?.acquire(range, access)
+        let (link, mask) = self.place(range.start);
+        // SAFETY: The map outlives us. A leaf starts with its slots, and any mask keeps within those.
+        unsafe { entry_in(&*slot_in(follow(link)?, range.start, mask.load(Relaxed))) }
+            .acquire(range, access)
     }
 
     /// The same, with no atomic update.
@@ -155,12 +162,15 @@ impl<P: Payload> Reader<P> {
         range: &Range<usize>,
         access: u32,
     ) -> Option<Reference<P>> {
-        // SAFETY: Our caller promises that. So what is in a slot now is live, or is `nobody`.
+        let (link, mask) = self.place(range.start);
+        // SAFETY: Our caller promises that. So the mask goes with the link, and the slot is null
+        // where there is no leaf. What is in a slot now is live, or is `nobody`.
         unsafe {
             if self.counter() != self.directory().fresh_at.peek() {
                 return None;
             }
-            self.top(range.start, |mask| mask.peek())?.acquire_alone(range, access)
+            entry_in(slot_in(link.peek(), range.start, mask.peek()).as_ref()?)
+                .acquire_alone(range, access)
         }
     }
 
@@ -194,7 +204,7 @@ impl<P> Clone for Reader<P> {
 /// # Invariants
 ///
 /// Links lead only to `leaves`, and slots only to entries that outlive the map. A column has no
-/// empty slot above one that is in use.
+/// empty slot above one that is in use. Between calls, a place with no leaf has the mask 0.
 pub(crate) struct PageMap<P> {
     directory: WipedOnFork<Directory<P>>,
     /// It is never live, and serves no request.
@@ -308,7 +318,7 @@ impl<P: Payload> PageMap<P> {
             // SAFETY: As above.
             let leaf = unsafe { self.leaf_at(&places[place]).as_ref() };
             let is_whole = slots.len() == SLOTS && leaf.used.load(Relaxed) == 0;
-            masks[place].store(if is_whole { 0 } else { SLOTS - 1 }, Relaxed);
+            masks[place].store(if is_whole { 0 } else { ANY_SLOT }, Relaxed);
             if leaf.holds_only(&slots, nobody) {
                 leaf.add_used(slots.len() as isize);
                 leaf.slots[slots].iter().for_each(|slot| put(slot, entry));
@@ -356,6 +366,9 @@ impl<P: Payload> PageMap<P> {
                     self.spare.borrow_mut().push(leaf.into());
                 }
                 link = &leaf.below;
+            }
+            if top.used.load(Relaxed) == 0 {
+                self.directory.masks[place].store(0, Relaxed);
             }
         });
     }
