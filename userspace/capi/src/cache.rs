@@ -31,6 +31,19 @@ macro_rules! either {
     };
 }
 
+/// Checks the arguments of a get, evaluates `$get` with either kind, and stores its handle.
+macro_rules! get_with {
+    ($outer:expr, $bits:expr, $out:expr, |$cache:ident, $access:ident| $get:expr) => {
+        create($out, || {
+            let $access = access_from($bits)?;
+            Ok(match &required($outer, "cache")?.0 {
+                Kind::Local($cache) => handle::local($get?),
+                Kind::Shared($cache) => handle::shared($get?),
+            })
+        })
+    };
+}
+
 /// A cache's counts since it was created, and its present size.
 #[repr(C)]
 pub struct CStats {
@@ -98,14 +111,7 @@ pub unsafe extern "C" fn ummunotify_cache_get(
                 return 0;
             }
         }
-        create(out, || {
-            let (access, cache, range) =
-                (access_from(access)?, required(cache, "cache")?, range(address, length)?);
-            Ok(match &cache.0 {
-                Kind::Local(cache) => handle::local(cache.get(range, access)?),
-                Kind::Shared(cache) => handle::shared(cache.get(range, access)?),
-            })
-        })
+        get_with!(cache, access, out, |cache, access| cache.get(range(address, length)?, access))
     }
 }
 
@@ -181,16 +187,7 @@ pub unsafe extern "C" fn ummunotify_cache_get_buffer(
         if length != 0 {
             return ummunotify_cache_get(cache, address, length, access, out);
         }
-        create(out, || {
-            Ok(match &required(cache, "cache")?.0 {
-                Kind::Local(cache) => {
-                    handle::local(cache.get_at(address, 0, access_from(access)?)?)
-                }
-                Kind::Shared(cache) => {
-                    handle::shared(cache.get_at(address, 0, access_from(access)?)?)
-                }
-            })
-        })
+        get_with!(cache, access, out, |cache, access| cache.get_at(address, 0, access))
     }
 }
 
@@ -208,14 +205,11 @@ pub unsafe extern "C" fn ummunotify_cache_get_uncached(
     out: Option<&mut MaybeUninit<*mut CHandle>>,
 ) -> c_int {
     // SAFETY: Our caller makes the same promise.
-    create(out, || unsafe {
-        let (access, cache, range) =
-            (access_from(access)?, required(cache, "cache")?, range(address, length)?);
-        Ok(match &cache.0 {
-            Kind::Local(cache) => handle::local(cache.get_uncached(range, access)?),
-            Kind::Shared(cache) => handle::shared(cache.get_uncached(range, access)?),
+    unsafe {
+        get_with!(cache, access, out, |cache, access| {
+            cache.get_uncached(range(address, length)?, access)
         })
-    })
+    }
 }
 
 /// Drops every entry that overlaps the range. One in use is deregistered at its last put.

@@ -148,11 +148,11 @@ fn print_stats_at_exit() {
         }
     }
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| match ummunotify::stats_requested() {
-        // SAFETY: The library is never unloaded.
-        Ok(true) => _ = unsafe { libc::atexit(print) },
-        Ok(false) => {}
-        Err(error) => say(&error.to_string()),
+    ONCE.call_once(|| {
+        if matches!(ummunotify::stats_requested(), Ok(true)) {
+            // SAFETY: The library is never unloaded.
+            unsafe { libc::atexit(print) };
+        }
     });
 }
 

@@ -175,15 +175,15 @@ impl<B: Backend> Shared<B> {
         want: &Want,
         mut ledger: Option<Guard<'_, B>>,
     ) -> Result<Reference<Pinned<B>>> {
-        for _ in 1..TRIES {
+        let mut retries = 1..TRIES;
+        loop {
             let ledger = ledger.take().unwrap_or_else(|| self.ledger());
             // SAFETY: Our caller makes the same promise.
-            if let (entry, false) = unsafe { self.try_once(want, ledger) }? {
+            let (entry, has_changed) = unsafe { self.try_once(want, ledger) }?;
+            if !has_changed || retries.next().is_none() {
                 return Ok(entry);
             }
         }
-        // SAFETY: As above.
-        unsafe { self.try_once(want, self.ledger()) }.map(|(entry, _)| entry)
     }
 
     /// Also returns whether the memory changed meanwhile, which leaves the entry uncached.
