@@ -62,7 +62,7 @@ host_tests() {
 test_host() {
     local message="Running the host tests"
     prepare_kernel
-    need portable rdma peers
+    need portable rdma peers git
     quietly "$message" host_tests
     if has_first_release; then
         need_first_release

@@ -4,8 +4,8 @@
 FIRST_COMMIT=9757e2c
 FIRST=$WORK/first-release
 
+# It needs the git packages.
 has_first_release() {
-    need git
     tracked cat-file -e "$FIRST_COMMIT^{commit}" 2>/dev/null && return
     say "This copy lacks the commit of release 0.1.0, so the checks against it are left out"
     return 1

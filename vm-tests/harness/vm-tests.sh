@@ -24,6 +24,7 @@ run_vm_tests() {
         build_arm64_programs
     else
         build_vm_tests
+        need git
         local -x RDMA=1
         if has_first_release; then build_first_release; else command+=" --skip first_release::"; fi
     fi
