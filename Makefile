@@ -73,6 +73,7 @@ Settings for those
   ARCH=x86_64|arm64      PAGES=4k|16k       PORTABLE=1    RDMA=1 (Soft-RoCE)
   ICOUNT=1 (the clock counts instructions)  MODULE=0 (do not load it)
   FILTER=names (which VM tests or benchmarks)
+  UCX_SOURCE=folder (for `make bench`, in place of Debian's source of UCX)
   SEED=n                 TIMEOUT=seconds    CPUS=n    MEMORY=size
   BUILD_CACHE=dir (default ~/.cache/ummunotify)
 endef

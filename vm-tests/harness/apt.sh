@@ -39,17 +39,29 @@ need() {
 # suite_sources SUITE: prints a sources.list for that Debian release, from our own mirrors.
 suite_sources() { sed -n "s/ trixie\(-security\)\? / $1\1 /p" /etc/apt/sources.list; }
 
-# suite_apt SUITE ARCHITECTURE apt-get|apt-cache ARGUMENT...: apt with lists of its own.
+# suite_apt SUITE ARCHITECTURE apt-get|apt-cache ARGUMENT...: apt with lists of its own. The
+# architecture "source" stands for source packages.
 suite_apt() {
     local state=/cache/apt/$1-$2
     mkdir -p "$state/lists/partial" "$state/empty"
     touch "$state/status"
     suite_sources "$1" >"$state/sources.list"
+    [[ $2 != source ]] || sed -i 's/^deb /deb-src /' "$state/sources.list"
     "$3" -o Dir::Etc::SourceList="$state/sources.list" -o Dir::Etc::SourceParts="$state/empty" \
         -o Dir::State::Lists="$state/lists" -o Dir::State::status="$state/status" \
         -o Dir::Cache="$state" -o Acquire::Languages=none -o APT::Sandbox::User=root \
         -o APT::Architecture="$2" -o APT::Architectures="$2" "${@:4}"
 }
+
+# unpack_source_package SUITE DIR PACKAGE: unpacks its upstream source, if the mirror has that.
+unpack_source_package() (
+    cd "$(mktemp -d)" &&
+        suite_apt "$1" source apt-get update -q &&
+        suite_apt "$1" source apt-get source -q --download-only "$3" &&
+        rm -rf "$2.new" && mkdir -p "$2.new" &&
+        tar -C "$2.new" --strip-components=1 -xf ./*.orig.tar.*z &&
+        mv -T "$2.new" "$2"
+)
 
 # unpack_packages SUITE ARCHITECTURE DIR PACKAGE...: installs nothing, and runs no script.
 unpack_packages() (

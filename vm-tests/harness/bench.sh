@@ -1,6 +1,24 @@
 # shellcheck shell=bash
 # `make bench`. Runs inside the build root.
 
+# Sets UCX_SOURCE to where UCP's inline hit can be compiled from, or else unsets it.
+find_ucx_source() {
+    local debians log
+    debians=/cache/ucx-$(dpkg-query -Wf '${Version}' libucx-dev) log=$(log_for "ucx source")
+    if [[ -n ${UCX_SOURCE:-} ]]; then
+        [[ -f $UCX_SOURCE/src/ucs/memory/rcache.inl ]] ||
+            die "UCX_SOURCE is '$UCX_SOURCE': use a folder in this checkout with the source of" \
+                "UCX 1.18 to 1.20"
+        UCX_SOURCE=$(realpath "$UCX_SOURCE")
+    elif [[ -d $debians ]] || unpack_source_package trixie "$debians" ucx &>"$log"; then
+        export UCX_SOURCE=$debians
+    else
+        say "The mirror did not give Debian's source of UCX (see $ROOT_OUTSIDE$log), so a stand-in" \
+            "is timed for UCP. Pass UCX_SOURCE=folder to time the real one"
+        unset UCX_SOURCE
+    fi
+}
+
 stage_bench() {
     stage_cargo --release -p ummunotify-bench
     make -C userspace install PREFIX="$STAGE/release"
@@ -15,6 +33,7 @@ bench() {
     read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files preload}"
     build_module
     need rdma peers plot mpi
+    find_ucx_source
     quietly "Building the benchmarks" stage_bench
 
     for name in "${names[@]}"; do

@@ -46,12 +46,13 @@ fn measure(is_mixed: bool, calls: usize, builder: impl Fn() -> Builder<NoOp>) ->
     costs
 }
 
-const COLUMNS: [&str; 5] =
-    ["buffers", "UCX's public call", "UCP's inline path", "thread-safe", "one thread"];
+fn heading(unit: &str, more: &[&str]) {
+    let columns = ["buffers", "UCX's public call", Ucp::name(), "thread-safe", "one thread"];
+    table(&format!("A hit among 1,000 entries ({unit})"), &[&columns, more].concat());
+}
 
 pub fn in_instructions() {
-    let columns = [&COLUMNS[..], &["from C, thread-safe", "from C, one thread"]].concat();
-    table("A hit among 1,000 entries (instructions)", &columns);
+    heading("instructions", &["from C, thread-safe", "from C, one thread"]);
     for (is_mixed, name) in MIXES.iter().enumerate() {
         let costs = measure(is_mixed == 1, 5000, || ours(NoOp, usize::MAX))
             .map(|cost| format!("{cost:.0}"));
@@ -68,7 +69,7 @@ pub fn in_instructions() {
 }
 
 pub fn natively() {
-    table("A hit among 1,000 entries (native ns)", &[&COLUMNS[..], &["UCP / one thread"]].concat());
+    heading("native ns", &["UCP / one thread"]);
     for (is_mixed, name) in MIXES.iter().enumerate() {
         let costs = measure(is_mixed == 1, 1_000_000, || {
             ours(NoOp, usize::MAX).monitor(Simulator::new().unwrap().1)

@@ -3,7 +3,7 @@
 use crate::workload::{cost, Keys};
 use std::{
     cell::Cell,
-    ffi::{c_int, c_void},
+    ffi::{c_char, c_int, c_void, CStr},
     io,
     ops::Range,
     ptr,
@@ -91,6 +91,7 @@ extern "C" {
         region: &mut *mut c_void,
     ) -> i8;
     fn ucs_rcache_region_put(rcache: *mut c_void, region: *mut c_void);
+    static peer_ucp_name: c_char;
     fn peer_ucp_create() -> *mut c_void;
     fn peer_ucp_add(cache: *mut c_void, start: usize, end: usize);
     fn peer_ucp_hits(cache: *mut c_void, starts: *const usize, count: usize, length: usize);
@@ -170,10 +171,16 @@ impl Drop for Ucx {
     }
 }
 
-/// The hit that UCP inlines, as `ucp.c` has it.
+/// The hit that UCP inlines, as `ucp.h` gives it.
 pub struct Ucp(*mut c_void);
 
 impl Ucp {
+    /// Says whether it was built from UCX's source.
+    pub fn name() -> &'static str {
+        // SAFETY: It is a constant C string.
+        unsafe { CStr::from_ptr(&raw const peer_ucp_name) }.to_str().unwrap()
+    }
+
     pub fn over(buffers: &[Range<usize>]) -> Self {
         // SAFETY: The calls take only numbers, and the cache that the first returns.
         unsafe {
