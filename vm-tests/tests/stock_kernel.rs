@@ -20,6 +20,31 @@ fn two_million_regions_register_fire_drain_and_close() {
 }
 
 #[test]
+fn a_reader_can_be_killed_while_it_finishes_a_large_invalidation() {
+    const COUNT: u64 = 300_000;
+    let left_pending = Mapping::shared(1);
+    vm_tests::eventually("the reader dies before it has found every region", || {
+        store(left_pending.start, 0);
+        fork(|| {
+            let (memory, dev, reader) = (Mapping::shared(1), Dev::open(), nix::unistd::getpid());
+            (0..COUNT).for_each(|cookie| dev.register(memory.range(), cookie).unwrap());
+            discard(memory.range());
+            fork(|| {
+                vm_tests::eventually("the read begins", || dev.info("pending") > 1024);
+                nix::sys::signal::kill(reader, nix::sys::signal::SIGKILL).unwrap();
+                vm_tests::eventually("the reader dies", || nix::unistd::getppid() != reader);
+                store(left_pending.start, dev.info("pending"));
+            });
+            dev.read(1).unwrap();
+            nix::unistd::pause();
+        })
+        .is_killed();
+        vm_tests::eventually("the killer reports", || load(left_pending.start) != 0);
+        load(left_pending.start) < COUNT - 1
+    });
+}
+
+#[test]
 #[serial]
 fn a_million_unread_unmaps_use_no_kernel_memory() {
     let cgroup = system::Cgroup::new("unread", 256 << 20);

@@ -56,6 +56,17 @@ fn a_local_cache_hits_counts_and_is_never_stale() {
 }
 
 #[test]
+fn a_local_cache_misses_where_its_last_entry_has_gone() {
+    let builder = Cache::builder(Mock::new()).monitor(Simulator::new().unwrap().1);
+    let cache = builder.build_local().unwrap();
+    for (serial, range) in [pages(3..5), pages(0..512), pages(300..301)].into_iter().enumerate() {
+        assert_eq!([(); 2].map(|()| get(&cache, range.clone()).serial), [serial; 2]);
+        cache.flush().unwrap();
+    }
+    assert_eq!(get(&cache, pages(301..302)).serial, 3);
+}
+
+#[test]
 fn attachments_are_aligned_clamped_and_cached_with_no_device() {
     let (simulator, monitor) = Simulator::new().unwrap();
     let builder = Cache::builder(Picky::default()).attachments(20 * MIB + 1).monitor(monitor);

@@ -19,7 +19,7 @@ enum Step {
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
-    // Lengths of every order, so that every level of the table is in use.
+    // Lengths of every order, from part of a page to several leaves of the page map.
     let range = || {
         (pages(0..3000), 0..23u32, any::<usize>())
             .prop_map(|(start, order, rest)| start..start + 1 + rest % (1 << order))
