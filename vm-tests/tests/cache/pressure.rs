@@ -79,8 +79,10 @@ fn two_processes_of_one_user_both_fit() {
 fn a_program_that_locks_all_its_memory_can_build_caches() {
     with_8_mib(|| {
         use nix::sys::mman::{mlockall, MlockAllFlags};
-        mlockall(MlockAllFlags::MCL_FUTURE).unwrap();
         let memory = buffer(7 * MIB + MIB / 2);
+        // SAFETY: Locking changes no byte.
+        assert_eq!(unsafe { libc::mlock(memory.start as _, memory.range().len()) }, 0);
+        mlockall(MlockAllFlags::MCL_FUTURE).unwrap();
         for policy in [Policy::Required, Policy::Off] {
             let cache = caching(AcceptsAnything).policy(policy).build().unwrap();
             let handle = try_get(&cache, memory.page(0), Access::READ).unwrap();
