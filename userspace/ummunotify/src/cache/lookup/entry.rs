@@ -34,11 +34,14 @@ pub(crate) trait Payload: Send + Sync + Sized {
     fn release(self, id: Id);
 }
 
+/// Each has a pair of cache lines to itself. Intel's processors fetch lines in pairs, so threads
+/// that hit closer neighbours would slow each other.
+///
 /// # Invariants
 ///
 /// While there are references, `payload` is initialised and keeps the entry itself alive, and only
 /// the counts change.
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub(crate) struct Entry<P> {
     taken: AtomicU64,
     balance: AtomicU64,
