@@ -1,6 +1,6 @@
 //! The longest that a file can hold its spinlock, in instructions.
 
-use crate::workload::{apart, cost, table};
+use crate::workload::{apart, cost, median, table};
 use std::ops::Range;
 use vm_tests::{device::*, huge_size, memory::*, page_size};
 
@@ -22,16 +22,19 @@ fn invalidations(range: &Range<usize>) -> [f64; 3] {
 }
 
 /// Each figure is a whole system call less the same with no region, and so bounds the hold within.
-fn row(name: &str, target: &Range<usize>, fill: impl FnOnce(&Dev)) {
-    let costs = apart(|| {
+/// A timer's interrupt can fall into any one call, so it is the median of three processes.
+fn row(name: &str, target: &Range<usize>, fill: impl Fn(&Dev)) {
+    let measure = || {
         // The first round pays for the child's first touch of our code.
         let ([_, floor], dev) = ([invalidations(target), invalidations(target)], Dev::open());
         fill(&dev);
         let costs = invalidations(target);
         let counter = dev.info("counter") as f64;
         [costs[0] - floor[0], costs[1] - floor[1], costs[2] - floor[2], counter]
-    });
-    let [first, second, unmap, counter] = costs;
+    };
+    let tries = [(); 3].map(|()| apart(measure));
+    let [first, second, unmap, counter] =
+        std::array::from_fn(|at| median(tries.iter().map(|costs| costs[at]).collect()));
     let is_exact = if counter == HIT_MARKS as f64 { "yes" } else { "no" };
     println!("| {name} | {first:.0} | {second:.0} | {unmap:.0} | {is_exact} |");
 }

@@ -58,36 +58,47 @@ pub fn register() {
 
 const REGIONS: usize = 100_000;
 
-/// What an unmap costs depends on the process's other mappings, so every row has these. The file
-/// has no notifier until something is registered on it.
+/// The file has no notifier until something is registered on it.
 struct Scene {
     memory: Mapping,
     elsewhere: Mapping,
     dev: Dev,
 }
 
-/// Instructions to unmap a page, map it again, touch it, and then call `after`: the mean over
-/// the pages with these numbers, since each lies at its own depth in the tree.
-fn churn(pages: &[usize], setup: impl FnOnce(&Scene), after: impl Fn(&Scene, Range<usize>)) -> f64 {
-    let [cost] = apart(|| {
-        let [memory, elsewhere] = [(); 2].map(|()| Mapping::reserve(1 << 30, huge_size()));
-        let scene = Scene { memory, elsewhere, dev: Dev::with_features() };
-        pages.iter().for_each(|&page| replace(scene.memory.page(page)));
-        setup(&scene);
+impl Scene {
+    /// Instructions to unmap a page, map it again, touch it, and then call `after`: the mean over
+    /// the pages with these numbers, since each lies at its own depth in the tree.
+    fn churn(&self, pages: &[usize], after: impl Fn(&Self, Range<usize>)) -> f64 {
         // Most cycles cost exactly this, and the others also refill one of the kernel's caches.
         let cost_of = |page: Range<usize>| {
             least(60, || {
                 unmap(page.clone());
                 replace(page.clone());
                 store(page.start, 1);
-                after(&scene, page.clone());
+                after(self, page.clone());
             })
         };
-        let total: f64 = pages.iter().map(|&page| cost_of(scene.memory.page(page))).sum();
+        pages.iter().map(|&page| cost_of(self.memory.page(page))).sum::<f64>() / pages.len() as f64
+    }
+}
+
+/// The costs before `setup` and after it. What the kernel's own part costs differs from one process
+/// to the next, so both come from the same.
+fn churn(
+    pages: &[usize],
+    setup: impl FnOnce(&Scene),
+    after: impl Fn(&Scene, Range<usize>),
+) -> [f64; 2] {
+    apart(|| {
+        let [memory, elsewhere] = [(); 2].map(|()| Mapping::reserve(1 << 30, huge_size()));
+        let scene = Scene { memory, elsewhere, dev: Dev::with_features() };
+        pages.iter().for_each(|&page| replace(scene.memory.page(page)));
+        let floor = scene.churn(pages, |_, _| ());
+        setup(&scene);
+        let cost = scene.churn(pages, after);
         std::mem::forget(scene);
-        [total / pages.len() as f64]
-    });
-    cost
+        [floor, cost]
+    })
 }
 
 pub fn unmap_and_remap() {
@@ -120,13 +131,12 @@ pub fn unmap_and_remap() {
             FAULTS.wait_for_message().unwrap();
         });
     };
-    let floor = churn(unwatched, |_| (), |_, _| ());
     table(
         "Unmap, map and touch a page, among 100,000 regions",
-        &["page", "instructions", "added", "ratio"],
+        &["page", "no monitor", "added", "ratio"],
     );
-    for (name, cost) in [
-        ("no notifier", floor),
+    for (name, [floor, cost]) in [
+        ("still with no monitor", churn(unwatched, |_| (), |_, _| ())),
         ("unwatched, outside all regions", churn(unwatched, elsewhere, |_, _| ())),
         ("unwatched, between two regions", churn(unwatched, ours, |_, _| ())),
         ("the same, with one region of 1 GiB", churn(unwatched, with_a_long_one, |_, _| ())),
@@ -138,7 +148,7 @@ pub fn unmap_and_remap() {
             churn(watched, userfault, |_, page| FAULTS.watch_for_unmap(page).unwrap()),
         ),
     ] {
-        println!("| {name} | {cost:.0} | {:.0} | {:.3}× |", cost - floor, cost / floor);
+        println!("| {name} | {floor:.0} | {:.0} | {:.3}× |", cost - floor, cost / floor);
     }
 }
 

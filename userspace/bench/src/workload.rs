@@ -69,7 +69,7 @@ pub fn cost(calls: usize, mut call: impl FnMut()) -> f64 {
     began.elapsed().as_nanos() as f64 / calls as f64
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
+pub fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
 }
