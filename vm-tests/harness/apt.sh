@@ -7,8 +7,11 @@ ROOT_LOCK=/cache/root.lock
 # Debian's own virtme-ng has only the shell init, which doubles the boot time.
 VIRTME_VERSION=1.42
 
-# Backports may have gone, which must not stop the rest.
-update_lists() { apt-get update -q || say "apt-get update failed in part; trying the lists at hand"; }
+# Backports may have gone, which must not stop the rest. Apt would not wait for another run's update.
+update_lists() {
+    flock /var/lib/apt apt-get update -q ||
+        say "apt-get update failed in part; trying the lists at hand"
+}
 
 # install_packages PACKAGE...
 install_packages() (
