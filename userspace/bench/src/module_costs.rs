@@ -93,7 +93,8 @@ fn churn(
         let [memory, elsewhere] = [(); 2].map(|()| Mapping::reserve(1 << 30, huge_size()));
         let scene = Scene { memory, elsewhere, dev: Dev::with_features() };
         pages.iter().for_each(|&page| replace(scene.memory.page(page)));
-        let floor = scene.churn(pages, |_, _| ());
+        // The first pass over new mappings can be cheaper than every later one.
+        let [_, floor] = [(); 2].map(|()| scene.churn(pages, |_, _| ()));
         setup(&scene);
         let cost = scene.churn(pages, after);
         std::mem::forget(scene);
