@@ -126,11 +126,6 @@ void umn_rs_start(const struct umn_watcher *watcher,
                   uintptr_t end,
                   enum umn_kind kind);
 
-/**
- * If it returns false, `umn_rs_end` is still due.
- */
-bool umn_rs_end_alone(const struct umn_watcher *watcher, uintptr_t key);
-
 void umn_rs_end(const struct umn_watcher *watcher,
                 uintptr_t key,
                 uintptr_t start,

@@ -108,14 +108,16 @@ extern "C" fn umn_rs_start(watcher: &Watcher, key: usize, start: usize, end: usi
     }
 }
 
-/// If it returns false, `umn_rs_end` is still due.
-#[no_mangle]
-extern "C" fn umn_rs_end_alone(watcher: &Watcher, key: usize) -> bool {
-    watcher.end_alone(key)
-}
-
 #[no_mangle]
 extern "C" fn umn_rs_end(watcher: &Watcher, key: usize, start: usize, end: usize, kind: Kind) {
+    if !watcher.end_alone(key) {
+        end_among_others(watcher, key, start, end, kind);
+    }
+}
+
+/// Apart, so that the usual case needs no stack frame.
+#[inline(never)]
+fn end_among_others(watcher: &Watcher, key: usize, start: usize, end: usize, kind: Kind) {
     if let Some(invalidation) = Invalidation::new(key, start, end, kind) {
         watcher.end(&invalidation);
     }

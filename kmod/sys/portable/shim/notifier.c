@@ -86,10 +86,8 @@ static int range_start(struct mmu_notifier *notifier, const struct mmu_notifier_
 
 static void range_end(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
-	const struct umn_watcher *watcher = container_of(notifier, struct umn_link, notifier)->watcher;
-
-	if (!umn_rs_end_alone(watcher, (uintptr_t)range))
-		umn_rs_end(watcher, (uintptr_t)range, range->start, range->end, kind_of(range));
+	umn_rs_end(container_of(notifier, struct umn_link, notifier)->watcher, (uintptr_t)range,
+		   range->start, range->end, kind_of(range));
 }
 
 static void link_free(struct mmu_notifier *notifier)
