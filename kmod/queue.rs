@@ -101,9 +101,8 @@ impl Queue {
             Found::All { queued } => queued,
             Found::TooMany => {
                 self.log.push(Note { span, reasons });
-                // Our first library stops a drain after as many events as the counter has gained.
-                // The next `read` finishes the note before it returns any, and so many can be
-                // pending then.
+                // The ABI promises a gain of at least one for each event, so that a client can bound
+                // its drain by the counter. A note can stand for every region of the file.
                 self.limits.regions
             }
         };

@@ -17,9 +17,6 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-        with:
-          # The tests build release 0.1.0 from the history.
-          fetch-depth: 0
       - run: .ci/run
 
   dependencies:

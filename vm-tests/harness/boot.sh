@@ -58,7 +58,6 @@ boot() {
     printf 'export %s=%q\n' RDMA $rdma MODULE $module STAGE "$STAGE" KERNEL "$KERNEL" \
         UMMUNOTIFY_KO "$MODULE_FILE" BROKEN_KO "${BROKEN_MODULE_FILE:-}" SEED "${SEED:-}" \
         MINUTES "${MINUTES:-}" OLD_STACKS "$OLD_STACKS" \
-        FIRST "$FIRST" FIRST_KO "$FIRST/$KERNEL_NAME/ummunotify.ko" \
         NOT_OFFERED "$(not_offered | cut -d' ' -f1 | xargs)" >"$run/settings"
     printf '%s' "$1" >"$run/command"
     : >"$run/console"

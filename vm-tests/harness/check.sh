@@ -64,10 +64,6 @@ test_host() {
     prepare_kernel
     need portable rdma peers git
     quietly "$message" host_tests
-    if has_first_release; then
-        need_first_release
-        quietly "Compiling the tests and examples of release 0.1.0" compile_first_release_tests
-    fi
     grep -oE '[0-9]+ passed[;,] [0-9]+ failed' "$(log_for "$message")" |
         awk '{ passed += $1; failed += $3 } END { print "host:", passed, "passed,", failed, "failed" }'
 }

@@ -24,9 +24,7 @@ run_vm_tests() {
         build_arm64_programs
     else
         build_vm_tests
-        need git
         local -x RDMA=1
-        if has_first_release; then build_first_release; else command+=" --skip first_release::"; fi
     fi
     if [[ $1 == *old_stacks* ]]; then build_old_stacks; else command+=" --skip old_stacks::"; fi
     lacks=$(not_offered | cut -d' ' -f1)

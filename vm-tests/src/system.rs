@@ -90,12 +90,6 @@ impl Module {
         module
     }
 
-    pub fn of_first_release() -> Self {
-        let module = Self::unloaded();
-        load("FIRST_KO", "").unwrap();
-        module
-    }
-
     /// With a device that only root may open.
     pub fn restricted() -> Self {
         let module = Self::with("");

@@ -17,7 +17,6 @@ mod abi {
 mod cache;
 mod cli;
 mod debug_kernel;
-mod first_release;
 mod harm {
     mod blocking;
     mod lifetime;

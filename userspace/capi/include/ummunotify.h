@@ -293,7 +293,7 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * The library's version, such as "0.1.0".
+ * The library's version, such as "1.2.3".
  */
 const char *ummunotify_version(void);
 

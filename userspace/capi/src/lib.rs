@@ -14,7 +14,7 @@ mod monitor;
 
 use std::ffi::c_char;
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "1.2.3".
 #[no_mangle]
 pub extern "C" fn ummunotify_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

@@ -147,7 +147,10 @@ fn check_device(monitor: &Result<Monitor, Error>, loaded: bool) -> Finding {
             format!("this user may not open {node}"),
             "join the group that owns it, or have the job's or container's device list allow it",
         ),
-        Err(error @ Error::OldDriver) => fail(error, "run `rmmod ummunotify`, and load ours"),
+        Err(Error::OldDriver) => fail(
+            format!("{node} is served by an older driver than this release needs"),
+            "install this release's module, and run `rmmod ummunotify; modprobe ummunotify` as root",
+        ),
         Err(error) => fail(error, "check this process's limits on memory and open files"),
     }
 }

@@ -13,7 +13,7 @@ pub enum Error {
     NotLoaded,
     /// This process may not open `/dev/ummunotify`.
     PermissionDenied,
-    /// The device is served by the 2009 driver, which can miss changes.
+    /// The device is served by the 2009 driver, or by a module that lacks features that we need.
     OldDriver,
     /// A range is already registered under this cookie.
     CookieInUse(u64),
@@ -142,8 +142,8 @@ impl fmt::Display for Error {
                  or have the job's or container's device list allow it",
             ),
             Self::OldDriver => f.write_str(
-                "/dev/ummunotify is served by an old driver that can miss changes: \
-                 unload it, and load this project's module",
+                "/dev/ummunotify is served by an older driver than this library needs: install \
+                 this release's module, and reload it with `rmmod ummunotify; modprobe ummunotify`",
             ),
             Self::CookieInUse(cookie) => write!(f, "cookie {cookie} is already in use"),
             Self::UnknownCookie(cookie) => write!(f, "cookie {cookie} is not registered"),

@@ -70,8 +70,8 @@ mod sync;
 
 pub use backend::{Access, Backend};
 pub use cache::{
-    check_environment, stats_requested, switch_from_environment, AnyThread, Builder, Cache, Handle,
-    Invalidations, LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
+    check_environment, switch_from_environment, AnyThread, Builder, Cache, Handle, Invalidations,
+    LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
 };
 #[doc(hidden)]
 pub use cancel::uncancelled;

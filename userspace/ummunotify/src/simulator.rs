@@ -1,7 +1,7 @@
 //! An in-memory stand-in for the device.
 
 use crate::{
-    monitor::device::{Device, FEATURES},
+    monitor::device::Device,
     sync::{
         atomic::{AtomicU64, Ordering},
         lock, Mutex, MutexGuard,
@@ -39,7 +39,6 @@ struct Simulated {
     counter: Page,
     /// Readable whenever a LAST is owed.
     bell: EventFd,
-    features: u32,
     state: Mutex<State>,
 }
 
@@ -61,19 +60,10 @@ struct State {
 impl Simulator {
     /// Returns a simulator, and the monitor that it feeds.
     pub fn new() -> Result<(Self, Monitor)> {
-        Self::granting(FEATURES)
-    }
-
-    /// The same for module 0.1.0, which lacks what [`WatchOptions`](crate::WatchOptions) asks for.
-    pub fn of_first_release() -> Result<(Self, Monitor)> {
-        Self::granting(uapi::FEATURE_REASONS)
-    }
-
-    fn granting(features: u32) -> Result<(Self, Monitor)> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(|errno| Error::os("create an eventfd", errno))?;
         let (counter, state) = (Page(AtomicU64::new(0)), Mutex::new(State::default()));
-        let device = Arc::new(Simulated { counter, bell, features, state });
+        let device = Arc::new(Simulated { counter, bell, state });
         Ok((Self(device.clone()), Monitor::over(device)?))
     }
 
@@ -142,11 +132,11 @@ impl State {
 }
 
 impl Simulated {
-    /// Counts a call that needs these features.
-    fn call(&self, needs: u32) -> nix::Result<MutexGuard<'_, State>> {
+    /// Counts a call.
+    fn call(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
         state.calls += 1;
-        (needs & !self.features == 0).then_some(state).ok_or(Errno::EINVAL)
+        state
     }
 }
 
@@ -166,22 +156,18 @@ unsafe impl Device for Simulated {
         true
     }
 
-    fn features(&self) -> u32 {
-        self.features
-    }
-
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {
-        self.call(region.flags)?.add(region)
+        self.call().add(region)
     }
 
     fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()> {
-        let mut state = self.call(both.region.flags | uapi::FEATURE_REPLACE)?;
+        let mut state = self.call();
         let _ = state.remove(both.old_cookie);
         state.add(both.region)
     }
 
     fn unregister(&self, cookie: u64) -> nix::Result<()> {
-        self.call(0)?.remove(cookie)
+        self.call().remove(cookie)
     }
 
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize> {

@@ -236,16 +236,12 @@ fn many_entries_stay_findable_through_growth_and_removal() {
 }
 
 #[test]
-fn an_eviction_and_an_event_take_no_call_of_their_own_where_the_module_allows() {
-    use ummunotify::{Cache, Simulator};
-    for (made, calls) in [(Simulator::new(), 4), (Simulator::of_first_release(), 7)] {
-        let (simulator, monitor) = made.unwrap();
-        let cache = Cache::builder(Mock::new()).monitor(monitor).max_entries(1).build().unwrap();
-        (0..3).for_each(|page| drop(get(&cache, pages(2 * page..2 * page + 1))));
-        simulator.unmap(pages(4..5));
-        assert_eq!(get(&cache, pages(4..5)).serial, 3);
-        assert_eq!((simulator.calls(), simulator.watches()), (calls, 1));
-    }
+fn an_eviction_and_an_event_take_no_call_of_their_own() {
+    let (simulator, cache) = cache(Mock::new(), |builder| builder.max_entries(1));
+    (0..3).for_each(|page| drop(get(&cache, pages(2 * page..2 * page + 1))));
+    simulator.unmap(pages(4..5));
+    assert_eq!(get(&cache, pages(4..5)).serial, 3);
+    assert_eq!((simulator.calls(), simulator.watches()), (4, 1));
 }
 
 #[test]

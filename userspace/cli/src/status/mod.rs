@@ -82,7 +82,7 @@ struct Totals {
 }
 
 impl Totals {
-    /// Module 0.1.0 keeps none.
+    /// `None` if no file of the device could be read.
     fn from(fdinfo: &str) -> Option<Self> {
         let get = |wanted| entries(fdinfo).find(|(key, _)| *key == wanted).map(|(_, value)| value);
         let changes = Changes {

@@ -20,7 +20,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use providers::Caching;
 use std::{
     ffi::{c_char, c_int, c_void, CStr},
-    sync::{Mutex, Once, OnceLock},
+    sync::{Mutex, OnceLock},
 };
 use subscriptions::{Key, Subscriptions};
 
@@ -102,7 +102,7 @@ impl Libfabric {
         let counts = Box::leak(Box::<Counts>::default());
         let subscriptions =
             Subscriptions::new(verdict::open_monitor()?, bell, counts, series >= (2, 1));
-        Import::new(open, subscriptions).inspect(|_| print_stats_at_exit())
+        Import::new(open, subscriptions)
     }
 
     /// Tells the verdict what a fabric of these providers gets.
@@ -137,23 +137,6 @@ fn explain(refusal: &Refusal) {
     if !verdict::is_enabled() {
         say(&format!("libfabric keeps its own memory monitor: {}", refusal.reason));
     }
-}
-
-fn print_stats_at_exit() {
-    extern "C" fn print() {
-        let all = IMPORTS.iter().map(|(_, import)| &import.subscriptions);
-        for all in all.filter(|all| all.monitor.check_process().is_ok()) {
-            let Counts { watched, changed, refused, .. } = all.counts;
-            say(&format!("libfabric monitor: watches={watched:?} fired={changed:?} refused_watches={refused:?}"));
-        }
-    }
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        if matches!(ummunotify::stats_requested(), Ok(true)) {
-            // SAFETY: The library is never unloaded.
-            unsafe { libc::atexit(print) };
-        }
-    });
 }
 
 pub(crate) fn is_in_use() -> bool {

@@ -92,13 +92,6 @@ fn stats_variable() -> Sourced<bool> {
     })
 }
 
-/// Whether `UMMUNOTIFY_STATS` is on, for adapters that print counts of their own.
-///
-/// It never fails: a bad value is a warning, and counts as on.
-pub fn stats_requested() -> Result<bool> {
-    Ok(stats_variable().is_some_and(|(on, _)| on))
-}
-
 fn variable<T>(
     name: &'static str,
     expected: &'static str,

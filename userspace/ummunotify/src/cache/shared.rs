@@ -183,7 +183,8 @@ impl<B: Backend> Shared<B> {
             if ledger.by_cookie(event.cookie).is_some_and(|id| ledger.kill(id, &mut retired)) {
                 let counts = &mut ledger.stats.invalidations;
                 *(if event.unmapped { &mut counts.unmapped } else { &mut counts.replaced }) += 1;
-                if let Some((watch, _)) = retired.last_mut().filter(|_| event.ended) {
+                // The event has ended the watch.
+                if let Some((watch, _)) = retired.last_mut() {
                     *watch = None;
                 }
             }

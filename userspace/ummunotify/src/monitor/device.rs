@@ -19,8 +19,8 @@ use ummunotify_uapi as uapi;
 /// Where the module serves its device.
 pub const DEVICE_PATH: &str = "/dev/ummunotify";
 
-/// What a monitor asks for.
-pub(crate) const FEATURES: u32 = uapi::FEATURE_REASONS
+/// What a monitor needs.
+const FEATURES: u32 = uapi::FEATURE_REASONS
     | uapi::FEATURE_ONE_SHOT
     | uapi::FEATURE_ORDINARY
     | uapi::FEATURE_REPLACE
@@ -37,8 +37,6 @@ pub(super) const LOST: Errno = Errno::ESTALE;
 pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn counter(&self) -> &AtomicU64;
     fn is_simulated(&self) -> bool;
-    /// The `FEATURE_` bits that it has granted.
-    fn features(&self) -> u32;
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()>;
     fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()>;
     fn unregister(&self, cookie: u64) -> nix::Result<()>;
@@ -62,7 +60,6 @@ pub(super) struct Kernel {
     page: Mapped<[AtomicU64; 2]>,
     /// The count of closes at which `file` was last found to be ours.
     checked_at: AtomicU64,
-    features: u32,
 }
 
 impl Kernel {
@@ -78,15 +75,11 @@ impl Kernel {
         // SAFETY: The ioctl reads and writes one `u32`.
         Errno::result(unsafe { ioctl::exchange_features(file.as_raw_fd(), &mut features) })
             .map_err(|errno| Error::os("exchange features with /dev/ummunotify", errno))?;
-        // Every module that gives the ordering guarantee has this feature.
-        if features & uapi::FEATURE_REASONS == 0 {
+        if features & FEATURES != FEATURES {
             return Err(Error::OldDriver);
         }
         let page = Mapped::device_page(file.as_fd())?;
-        // Module 0.1.0 counts no closes, so there every call has to check.
-        let checked_at =
-            AtomicU64::new(if features & uapi::FEATURE_CLOSES == 0 { u64::MAX } else { 0 });
-        Ok(Self { file: Descriptor::new(file.into())?, page, checked_at, features })
+        Ok(Self { file: Descriptor::new(file.into())?, page, checked_at: AtomicU64::new(0) })
     }
 
     fn closes(&self) -> u64 {
@@ -105,9 +98,6 @@ impl Kernel {
     fn is_still_ours(&self) -> bool {
         if !self.file.has_its_inode() {
             return false;
-        }
-        if self.features & uapi::FEATURE_CLOSES == 0 {
-            return true;
         }
         let before = self.closes();
         // With no descriptor to spare we cannot tell, and will look again.
@@ -143,10 +133,6 @@ unsafe impl Device for Kernel {
 
     fn is_simulated(&self) -> bool {
         false
-    }
-
-    fn features(&self) -> u32 {
-        self.features
     }
 
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {

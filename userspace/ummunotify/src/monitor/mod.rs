@@ -88,7 +88,6 @@ pub struct Monitor {
     /// both a change and a fork.
     handled: ForkWord,
     device: Arc<dyn Device>,
-    features: u32,
     /// Held for a whole drain.
     drain: Mutex<()>,
     /// The thread that holds `drain`, or 0.
@@ -120,7 +119,6 @@ impl Monitor {
         Ok(Self {
             counter: NonNull::from(device.counter()),
             handled: ForkWord::new()?,
-            features: device.features(),
             device,
             drain: Mutex::new(()),
             drainer: AtomicUsize::new(0),
@@ -157,14 +155,11 @@ impl Monitor {
         options: WatchOptions,
     ) -> Result<()> {
         self.check_process()?;
-        // Each flag has the bit of the feature that allows it.
-        let region = region(&range, cookie, options.flags & self.features);
+        let region = region(&range, cookie, options.flags);
         if let Some(old_cookie) = options.old_cookie {
             // The call may sleep, so it cannot hold the backlog. With one cookie for both, we could
             // then not tell the old watch's events from the new one's.
-            let may_combine = self.features & uapi::FEATURE_REPLACE != 0
-                && old_cookie != cookie
-                && !range.is_empty();
+            let may_combine = old_cookie != cookie && !range.is_empty();
             if may_combine && self.device.replace(uapi::ReplaceIoctl { region, old_cookie }).is_ok()
             {
                 lock(&self.backlog).cancel(old_cookie);

@@ -21,22 +21,20 @@ impl WatchOptions {
 
     /// Ends the watch with its first event, which saves deregistering it. Reading that event also
     /// does not wait for the change to finish: watch the range again before you pin it again.
-    ///
-    /// Module 0.1.0 cannot do this, so check [`Event::ended`](super::Event::ended).
     #[must_use]
     pub fn once(self) -> Self {
         Self { flags: self.flags | uapi::REGISTER_FLAG_ONE_SHOT, ..self }
     }
 
     /// Fails with [`Error::NotOrdinary`](crate::Error::NotOrdinary) unless the range starts in
-    /// ordinary memory. Module 0.1.0 cannot tell, and accepts any.
+    /// ordinary memory.
     #[must_use]
     pub fn only_ordinary_memory(self) -> Self {
         Self { flags: self.flags | uapi::REGISTER_FLAG_ORDINARY, ..self }
     }
 
     /// Also deregisters `cookie`, if it is registered, and whether or not the new watch is made.
-    /// That takes one system call for both, or two with module 0.1.0.
+    /// That takes one system call for both.
     #[must_use]
     pub fn replacing(self, cookie: u64) -> Self {
         Self { old_cookie: Some(cookie), ..self }
