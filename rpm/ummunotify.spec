@@ -106,6 +106,7 @@ dkms remove -m %{name} -v %{version} --all --rpm_safe_upgrade || :
 %files libs
 %license LICENSE-MIT LICENSE-APACHE
 %{_libdir}/libummunotify*.so.*
+%{_libdir}/libummunotify-fabric.so
 %{_libdir}/libummunotify-preload.so
 %{_prefix}/libexec/ummunotify
 
@@ -118,5 +119,4 @@ dkms remove -m %{name} -v %{version} --all --rpm_safe_upgrade || :
 %{_includedir}/linux/ummunotify.h
 %{_libdir}/libummunotify.a
 %{_libdir}/libummunotify.so
-%{_libdir}/libummunotify-fabric.so
 %{_libdir}/pkgconfig/ummunotify*.pc

@@ -11,7 +11,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
 OUT := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 SOURCES := ../Cargo.toml ../Cargo.lock Makefile \
 	preload/entry.c preload/exports.map capi/exports.map \
-	$(shell find ../uapi ummunotify capi preload selftest cli -name '*.rs' -o -name Cargo.toml)
+	$(shell find ../uapi ummunotify capi stacks preload selftest cli -name '*.rs' -o -name Cargo.toml)
 
 bin := $(DESTDIR)$(PREFIX)/bin
 inc := $(DESTDIR)$(PREFIX)/include
@@ -24,12 +24,12 @@ libexec := $(DESTDIR)$(PREFIX)/libexec/ummunotify
 
 libs: $(OUT)/c/libummunotify.a
 
-# $(call link,FILE,FOLDER,INPUTS). None can be unloaded: transports keep pointers into the preloads,
+# $(call link,FILE,FOLDER,INPUTS). None can be unloaded: transports keep pointers into the preload,
 # and each load that starts a thread takes a thread key for good.
 link = $(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror -shared -fPIC $(LDFLAGS) \
 	-Wl,-soname,$1.0,--version-script=$2/exports.map,--gc-sections,--strip-debug \
 	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 $3 -ldl -lpthread -lm
-link_preload = $(call link,$1,preload,$2 preload/entry.c $(OUT)/libummunotify_preload.a)
+PRELOAD := preload/entry.c $(OUT)/libummunotify_preload.a -Wl,--exclude-libs,ALL
 
 # It is built last, so it stands for all of them, and `sudo make install` needs no cargo.
 # The archive becomes one object, in which only our symbols stay global: another Rust library's
@@ -39,8 +39,7 @@ $(OUT)/c/libummunotify.a: $(SOURCES)
 		-p ummunotify-capi -p ummunotify-preload -p ummunotify-cli
 	mkdir -p $(@D)
 	cp $(OUT)/ummunotify $(@D)
-	$(call link_preload,libummunotify-fabric.so,)
-	$(call link_preload,libummunotify-preload.so,-DPRELOAD)
+	$(call link,libummunotify-preload.so,preload,$(PRELOAD))
 	$(LD) -r --force-group-allocation --whole-archive $(OUT)/libummunotify_capi.a -o $(@:.a=.o)
 	$(OBJCOPY) --strip-debug -R .llvmbc -R .llvmcmd -w -G 'ummunotify_*' $(@:.a=.o)
 	$(call link,libummunotify.so,capi,$(@:.a=.o))
@@ -54,9 +53,8 @@ ln -sf lib$1.so.$(VERSION) '$(lib)/lib$1.so.0'
 ln -sf lib$1.so.0 '$(lib)/lib$1.so'
 endef
 
-# $(call install_library,NAME,FOLDER,DESCRIPTION)
-define install_library
-$(call install_shared,$1)
+# $(call install_interface,NAME,FOLDER,DESCRIPTION)
+define install_interface
 install -CDm644 $2/include/$1.h '$(inc)/$1.h'
 sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' \
 	-e 's|@NAME@|$1|; s|@DESCRIPTION@|$3|' library.pc.in | \
@@ -64,9 +62,12 @@ sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' \
 endef
 
 install: libs
-	$(call install_library,ummunotify,capi,A memory registration cache that is never stale)
-	$(call install_library,ummunotify-fabric,preload,The ummunotify monitor for libfabric)
+	$(call install_shared,ummunotify)
+	$(call install_interface,ummunotify,capi,A memory registration cache that is never stale)
 	$(call install_shared,ummunotify-preload)
+	$(call install_interface,ummunotify-fabric,preload,The ummunotify monitor for libfabric)
+	ln -sf libummunotify-preload.so.0 '$(lib)/libummunotify-fabric.so.0'
+	ln -sf libummunotify-fabric.so.0 '$(lib)/libummunotify-fabric.so'
 	mkdir -p '$(libexec)'
 	ln -sfr '$(lib)/libummunotify-preload.so' '$(libexec)/libummunotify-preload.so'
 	install -CDm644 $(OUT)/c/libummunotify.a '$(lib)/libummunotify.a'

@@ -1,55 +1,39 @@
 /*
- * The symbols that the libraries export. Each passes its arguments to the Rust function of the same
- * name, and adds its caller's address, which Rust has no way to read.
- *
- * Without PRELOAD this is libummunotify-fabric.so.
+ * Every symbol that the preload exports. Each only passes its arguments on to Rust, with what Rust
+ * has no way to get: its caller's address, a variable argument list, or room on the stack.
  */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "include/ummunotify-fabric.h"
 
+#define HIDDEN __attribute__((visibility("hidden")))
 #define LIST(...) __VA_ARGS__
 #define CALLER __builtin_return_address(0)
-#define INTERPOSE(result, name, parameters, arguments)                       \
-	result ummunotify_rs_##name(LIST parameters, const void *caller);    \
-	result name(LIST parameters)                                         \
-	{                                                                    \
-		return ummunotify_rs_##name(LIST arguments, CALLER);         \
+
+/* Defines `name`, which calls `body` with its arguments and then with `more`. */
+#define FORWARD(result, name, parameters, arguments, body, more) \
+	result name(LIST parameters)                             \
+	{                                                        \
+		return ummunotify_rs_##body(LIST arguments, LIST more); \
 	}
 
-int ummunotify_rs_fabric_install(const void *caller);
-int ummunotify_fabric_install(void)
-{
-	return ummunotify_rs_fabric_install(CALLER);
-}
+#define INTERPOSE(result, name, parameters, arguments)                           \
+	HIDDEN result ummunotify_rs_##name(LIST parameters, const void *caller); \
+	FORWARD(result, name, parameters, arguments, name, (CALLER))
 
-INTERPOSE(int, fi_fabric, (void *attr, void *out, void *context), (attr, out, context))
-INTERPOSE(int, fi_open,
-	  (uint32_t version, const char *name, void *attr, size_t size, uint64_t flags, void *out,
-	   void *context),
-	  (version, name, attr, size, flags, out, context))
-INTERPOSE(void *, ibv_reg_mr, (void *pd, void *start, size_t size, int access),
-	  (pd, start, size, access))
-INTERPOSE(void *, ibv_reg_mr_iova2,
-	  (void *pd, void *start, size_t size, uint64_t iova, unsigned int access),
-	  (pd, start, size, iova, access))
+/* An argument that we only pass on. Passing on a few too many does no harm. */
+typedef uintptr_t word;
+typedef char *const *strings;
 
-#ifdef PRELOAD
-INTERPOSE(int8_t, ucs_rcache_create, (const void *params, const char *name, void *stats, void *out),
-	  (params, name, stats, out))
-INTERPOSE(void, ucs_rcache_destroy, (void *rcache), (rcache))
-/* It has six arguments up to UCX 1.16, and passing on a seventh does no harm. */
-INTERPOSE(int8_t, ucs_rcache_get,
-	  (void *rcache, void *start, size_t size, size_t a, size_t b, size_t c, size_t d),
-	  (rcache, start, size, a, b, c, d))
-INTERPOSE(void *, ucs_pgtable_lookup, (const void *table, size_t address), (table, address))
-INTERPOSE(int, opal_init, (void *argc, void *argv), (argc, argv))
-INTERPOSE(void *, mca_rcache_base_module_create, (const char *name, void *data, void *resources),
-	  (name, data, resources))
-
-void ummunotify_rs_start(void);
-void ummunotify_rs_finish(void);
+HIDDEN void ummunotify_rs_start(void);
+HIDDEN void ummunotify_rs_finish(void);
 
 __attribute__((constructor)) static void start(void)
 {
@@ -60,4 +44,158 @@ __attribute__((destructor)) static void finish(void)
 {
 	ummunotify_rs_finish();
 }
-#endif
+
+/* The switches */
+
+INTERPOSE(char *, getenv, (const char *name), (name))
+
+/* libfabric */
+
+HIDDEN int ummunotify_rs_fabric_install(const void *caller);
+int ummunotify_fabric_install(void)
+{
+	return ummunotify_rs_fabric_install(CALLER);
+}
+
+INTERPOSE(int, fi_param_get, (void *provider, const char *name, void *value), (provider, name, value))
+INTERPOSE(int, fi_fabric, (void *attr, void *out, void *context), (attr, out, context))
+INTERPOSE(int, fi_open,
+	  (uint32_t version, const char *name, void *attr, size_t size, uint64_t flags, void *out,
+	   void *context),
+	  (version, name, attr, size, flags, out, context))
+
+/* UCX */
+
+INTERPOSE(int8_t, ucs_config_parser_fill_opts, (word a, word b, word c, word d, word e),
+	  (a, b, c, d, e))
+INTERPOSE(int8_t, ucs_rcache_create, (const void *params, const char *name, void *stats, void *out),
+	  (params, name, stats, out))
+INTERPOSE(void, ucs_rcache_destroy, (void *rcache), (rcache))
+INTERPOSE(int8_t, ucs_rcache_get,
+	  (void *rcache, void *start, size_t size, word a, word b, word c, word d),
+	  (rcache, start, size, a, b, c, d))
+INTERPOSE(void *, ucs_pgtable_lookup, (const void *table, size_t address), (table, address))
+
+/* Open MPI */
+
+INTERPOSE(void *, mca_rcache_base_module_create, (const char *name, void *data, void *resources),
+	  (name, data, resources))
+
+/* libibverbs */
+
+INTERPOSE(void *, ibv_reg_mr, (void *pd, void *start, size_t size, unsigned int access),
+	  (pd, start, size, access))
+INTERPOSE(void *, ibv_reg_mr_iova,
+	  (void *pd, void *start, size_t size, uint64_t iova, unsigned int access),
+	  (pd, start, size, iova, access))
+INTERPOSE(void *, ibv_reg_mr_iova2,
+	  (void *pd, void *start, size_t size, uint64_t iova, unsigned int access),
+	  (pd, start, size, iova, access))
+INTERPOSE(void *, ibv_reg_mr_ex, (void *pd, void *attr), (pd, attr))
+INTERPOSE(int, ibv_rereg_mr,
+	  (void *mr, int flags, void *pd, void *start, size_t size, unsigned int access),
+	  (mr, flags, pd, start, size, access))
+INTERPOSE(int, ibv_dereg_mr, (void *mr), (mr))
+INTERPOSE(int, ibv_dealloc_pd, (void *pd), (pd))
+INTERPOSE(int, ibv_close_device, (void *context), (context))
+
+#define WORDS word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, \
+	word k, word l, word m, word n
+typedef int private_function(WORDS);
+HIDDEN private_function *ummunotify_rs_driver_pins(const char *name, size_t index, const void *caller);
+
+#define DRIVER_PINS(name, index)                                                                  \
+	int name(WORDS)                                                                           \
+	{                                                                                         \
+		return ummunotify_rs_driver_pins(#name, index, CALLER)(a, b, c, d, e, f, g, h, i, \
+								       j, k, l, m, n);            \
+	}
+DRIVER_PINS(ibv_cmd_reg_mr, 0)
+DRIVER_PINS(ibv_cmd_reg_mr_ex, 1)
+DRIVER_PINS(ibv_cmd_rereg_mr, 2)
+
+/* Starting programs */
+
+HIDDEN int ummunotify_rs_execv(const char *path, strings argv, bool searches);
+HIDDEN int ummunotify_rs_execve(const char *path, strings argv, strings envp, bool searches);
+FORWARD(int, execv, (const char *path, strings argv), (path, argv), execv, (false))
+FORWARD(int, execvp, (const char *path, strings argv), (path, argv), execv, (true))
+FORWARD(int, execve, (const char *path, strings argv, strings envp), (path, argv, envp), execve, (false))
+FORWARD(int, execvpe, (const char *path, strings argv, strings envp), (path, argv, envp), execve, (true))
+
+HIDDEN int ummunotify_rs_fexecve(int fd, strings argv, strings envp);
+HIDDEN int ummunotify_rs_execveat(int fd, const char *path, strings argv, strings envp, int flags);
+FORWARD(int, fexecve, (int fd, strings argv, strings envp), (fd, argv), fexecve, (envp))
+FORWARD(int, execveat, (int fd, const char *path, strings argv, strings envp, int flags),
+	(fd, path, argv, envp), execveat, (flags))
+
+/* Defines `name`, whose `call` has the arguments in `argv`, and what follows them in `list`. */
+#define EXEC_LIST(name, call)                                                  \
+	int name(const char *path, const char *first, ...)                     \
+	{                                                                      \
+		size_t count = 1;                                              \
+		va_list list;                                                  \
+									       \
+		va_start(list, first);                                         \
+		for (const char *next = first; next; count++)                  \
+			next = va_arg(list, const char *);                     \
+		va_end(list);                                                  \
+									       \
+		char *argv[count];                                             \
+									       \
+		va_start(list, first);                                         \
+		for (size_t at = 0; at < count; at++)                          \
+			argv[at] = at ? va_arg(list, char *) : (char *)first;  \
+		int result = call;                                             \
+		va_end(list);                                                  \
+		return result;                                                 \
+	}
+EXEC_LIST(execl, ummunotify_rs_execv(path, argv, false))
+EXEC_LIST(execlp, ummunotify_rs_execv(path, argv, true))
+EXEC_LIST(execle, ummunotify_rs_execve(path, argv, va_arg(list, strings), false))
+
+#define SPAWN word pid, const char *path, word actions, word attributes, strings argv, strings envp
+HIDDEN int ummunotify_rs_posix_spawn(SPAWN, bool searches);
+FORWARD(int, posix_spawn, (SPAWN), (pid, path, actions, attributes, argv, envp), posix_spawn, (false))
+FORWARD(int, posix_spawnp, (SPAWN), (pid, path, actions, attributes, argv, envp), posix_spawn, (true))
+
+/* These two can be cancelled, which must not unwind through Rust. */
+HIDDEN char *ummunotify_rs_shell_command(const char *command);
+
+#define THROUGH_A_SHELL(result, name, parameters, arguments)                \
+	result name(LIST parameters)                                        \
+	{                                                                   \
+		result (*real)(LIST parameters) = dlsym(RTLD_NEXT, #name);  \
+		char *launched = ummunotify_rs_shell_command(command);      \
+									    \
+		command = launched ? launched : command;                    \
+		result outcome = real(LIST arguments);                      \
+		free(launched);                                             \
+		return outcome;                                             \
+	}
+THROUGH_A_SHELL(int, system, (const char *command), (command))
+THROUGH_A_SHELL(void *, popen, (const char *command, const char *mode), (command, mode))
+
+HIDDEN void ummunotify_with_room(size_t words, void (*call)(word *, void *), void *work)
+{
+	word room[words];
+
+	call(memset(room, 0, sizeof(room)), work);
+}
+
+/* MPI's own way of starting them. Its Fortran bindings call either name. */
+
+#define ONE const char *command, strings argv, int count, word info, int root, word comm, word out, word errors
+#define MANY int count, strings commands, word argvs, word counts, word infos, int root, word comm, \
+	word out, word errors
+HIDDEN int ummunotify_rs_spawn(ONE, const char *name, const void *caller);
+HIDDEN int ummunotify_rs_spawn_multiple(MANY, const char *name, const void *caller);
+
+#define MPI_SPAWN(prefix)                                                                          \
+	FORWARD(int, prefix##_Comm_spawn, (ONE), (command, argv, count, info, root, comm, out, errors), \
+		spawn, (#prefix "_Comm_spawn", CALLER))                                            \
+	FORWARD(int, prefix##_Comm_spawn_multiple, (MANY),                                         \
+		(count, commands, argvs, counts, infos, root, comm, out, errors), spawn_multiple,  \
+		(#prefix "_Comm_spawn_multiple", CALLER))
+MPI_SPAWN(MPI)
+MPI_SPAWN(PMPI)

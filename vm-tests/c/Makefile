@@ -9,16 +9,19 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 # Those that need only libc, and so run in the arm64 guest too.
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
-	fabric-open mpi mpi-mpich pinner plugins rcache ucx-example) \
-	$(addprefix $(STAGE)/,lib/fabric.so lib/rcache.so lib/libonce.so lib/libwindow.so providers/libmock-fi.so)
+	fabric-open fabric-static mpi mpi-mpich pinner plugins rcache start ucp ucx-example elder) \
+	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich rcache ucp libonce libtool libwindow) \
+	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
+OTHERS := $(addprefix $(BIN)/other-,intel mpich openmpi conda)
 
-.PHONY: all bare old
+.PHONY: all bare old others
 all: $(BARE) $(PROGRAMS) $(STAGE)/twin $(STAGE)/future
 bare: $(BARE)
 old: $(OLD)
+others: $(OTHERS)
 
-$(BARE) $(PROGRAMS) $(OLD): check.h buffer.h ../../uapi/include/linux/ummunotify.h
+$(BARE) $(PROGRAMS) $(OLD) $(OTHERS): check.h buffer.h ../../uapi/include/linux/ummunotify.h
 $(BIN)/capi-static: $(LIBRARY)
 $(filter $(BIN)/capi% $(BIN)/reload,$(PROGRAMS)): $(STAGE)/include/ummunotify.h
 
@@ -63,28 +66,60 @@ $(BIN)/fabric-linked: fabric.c
 $(BIN)/fabric-open: fabric-open.c
 	$(CC) $(CFLAGS) -o $@ fabric-open.c -lfabric
 
-$(BIN)/mpi: mpi.c
-	mpicc.openmpi $(CFLAGS) -o $@ mpi.c
+$(BIN)/fabric-static: fabric.c
+	$(CC) $(CFLAGS) -o $@ fabric.c -l:libfabric.a -l:libpsm2.so.2 -l:librdmacm.so.1 -libverbs -lefa -latomic
 
-$(BIN)/mpi-mpich: mpi.c
-	mpicc.mpich $(CFLAGS) -o $@ mpi.c
+# It is linked in, since some of the tests lose every preload.
+ONCE := once.c -Wl,--export-dynamic-symbol=ibv_get_async_event
+
+$(BIN)/mpi: mpi.c once.c
+	mpicc.openmpi $(CFLAGS) -o $@ mpi.c $(ONCE)
+
+$(BIN)/mpi-mpich: mpi.c once.c
+	mpicc.mpich $(CFLAGS) -o $@ mpi.c $(ONCE)
+
+$(STAGE)/lib/mpi.so: mpi.c
+	mpicc.openmpi $(CFLAGS) -shared -fPIC -o $@ mpi.c
+
+$(STAGE)/lib/mpi-mpich.so: mpi.c
+	mpicc.mpich $(CFLAGS) -shared -fPIC -o $@ mpi.c
+
+# The harness passes OTHER_MPIS, where it has installed them.
+$(OTHERS): $(BIN)/other-%: mpi.c once.c
+	$(CC) $(CFLAGS) -isystem $(OTHER_MPIS)/$*/include -o $@ mpi.c $(ONCE) -L$(OTHER_MPIS)/$*/lib -lmpi \
+		-Wl,-rpath,$(OTHER_MPIS)/$*/lib
+
+$(BIN)/start: start.c
+	$(CC) $(CFLAGS) -o $@ start.c
+
+# A program whose loader looks like that of a glibc before 2.34.
+$(BIN)/elder: ucp.c
+	LC_ALL=C sed 's/GLIBC_2\.34/GLIBC_2.33/g' /lib64/ld-linux-x86-64.so.2 >$(STAGE)/lib/ld-elder.so
+	chmod +x $(STAGE)/lib/ld-elder.so
+	$(CC) $(CFLAGS) -o $@ ucp.c -lucp -Wl,--dynamic-linker=$(STAGE)/lib/ld-elder.so
+
+$(BIN)/ucp: ucp.c
+	$(CC) $(CFLAGS) -o $@ ucp.c -lucp
+
+$(STAGE)/lib/ucp.so: ucp.c
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ ucp.c -lucp
 
 $(BIN)/pinner: pinner.c
 	$(CC) $(CFLAGS) -o $@ pinner.c -libverbs $(call package,ummunotify-fabric) -Wl,-rpath,$(STAGE)/lib
 
-$(BIN)/plugins: plugins.c
-	$(CC) $(CFLAGS) -o $@ plugins.c
+$(BIN)/plugins: plugins.c once.c
+	$(CC) $(CFLAGS) -o $@ plugins.c $(ONCE)
 
 $(BIN)/rcache: rcache.c
-	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ rcache.c -lucs -lucm
+	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ rcache.c -lucs -lucm -libverbs
 
 $(STAGE)/lib/rcache.so: rcache.c
-	$(CC) $(CFLAGS) -Wno-unused-parameter -shared -fPIC -o $@ rcache.c -lucs -lucm
+	$(CC) $(CFLAGS) -Wno-unused-parameter -shared -fPIC -o $@ rcache.c -lucs -lucm -libverbs
 
 $(STAGE)/lib/fabric.so: fabric.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric
 
-$(STAGE)/lib/libonce.so $(STAGE)/lib/libwindow.so: $(STAGE)/lib/lib%.so: %.c
+$(patsubst %,$(STAGE)/lib/lib%.so,once tool window): $(STAGE)/lib/lib%.so: %.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ $*.c
 
 $(STAGE)/providers/libmock-fi.so: provider.c
@@ -108,6 +143,7 @@ $(STAGE)/twin: $(STAGE)/lib/fabric.so $(STAGE)/lib/rcache.so
 $(STAGE)/future:
 	mkdir $@
 	cp $(SYSTEM)/libucs.so.0 $@
+	ln -s $(SYSTEM)/ucx $@
 	LC_ALL=C sed 's/$(UCX_VERSION)/1.99.9/g' $(SYSTEM)/libucp.so.0 >$@/libucp.so.0
 
 # The harness passes OLD_STACKS, where it has unpacked Debian 12's packages.

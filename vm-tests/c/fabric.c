@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <gnu/libc-version.h>
+#include <pthread.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
 #include <stdbool.h>
@@ -126,7 +127,7 @@ static void changes(struct domain *d)
 	char *private = map_at(NULL, PAGE), *shared = map_new_file(&file);
 
 	CHECK(is_fresh(d, private) && is_fresh(d, shared));
-	CHECK(is_cached(d, private) && is_cached(d, shared));
+	puts(is_cached(d, private) && is_cached(d, shared) ? "cached" : "uncached");
 	CHECK(!syscall(SYS_munmap, private, PAGE));
 	replace_raw(private, PAGE);
 	printf("raw munmap: %s\n", is_fresh(d, private) ? "fresh" : "stale");
@@ -145,6 +146,54 @@ static void two_domains(struct domain *first)
 		replace_raw(buffer, PAGE);
 	}
 	puts("two domains: fresh and cached");
+}
+
+static struct domain domains_at_exit[2];
+
+/* It runs after the preload's own handler. */
+static void use_at_exit(void)
+{
+	char *buffer = map_at(NULL, PAGE);
+	int wrong = 0;
+
+	for (int round = 0; round < 20; round++) {
+		wrong += !is_fresh(&domains_at_exit[0], buffer) + !is_fresh(&domains_at_exit[1], buffer);
+		CHECK(!munmap(buffer, PAGE));
+		map_at(buffer, PAGE);
+	}
+	printf("at exit: %d wrong\n", wrong);
+}
+
+/* Transfers from one buffer overlap, as in a bandwidth test. */
+static void overlaps(struct domain *d)
+{
+	char *buffer = map_at(NULL, PAGE);
+	uint64_t sums[3] = { 0 };
+	struct fid_mr *all[8];
+
+	for (int round = 0; round < 3; round++) {
+		for (int i = 0; i < 8; i++)
+			sums[round] += fi_mr_key(all[i] = reg(d, buffer, PAGE));
+		for (int i = 0; i < 8; i++)
+			CHECK(!fi_close(&all[i]->fid));
+		if (round == 1)
+			replace_raw(buffer, PAGE);
+	}
+	printf("overlaps: %s, and %s after a change\n", sums[0] == sums[1] ? "the same keys" : "new keys",
+	       sums[1] == sums[2] ? "the same keys" : "new keys");
+}
+
+/* Under a memlock limit of 8 MiB, these fit only one at a time. */
+static void crowds(struct domain *d)
+{
+	const size_t length = 2 << 20;
+	char *buffer = map_at(NULL, length);
+	struct fid_mr *held = reg(d, buffer, length), *twin = reg(d, buffer, length);
+
+	CHECK(!fi_close(&twin->fid));
+	key_of(d, map_at(NULL, 2 * length), 2 * length);
+	CHECK(!fi_close(&held->fid));
+	puts("crowds: every pin fitted");
 }
 
 static void pins(struct domain *d)
@@ -232,6 +281,13 @@ static void forks(struct domain *d)
 	puts("forks: no child hung");
 }
 
+static int load_and_install(void)
+{
+	int (*install)(void) = dlsym(dlopen("libummunotify-fabric.so", RTLD_LAZY), "ummunotify_fabric_install");
+
+	return install();
+}
+
 int main(int argc, char **argv)
 {
 	struct domain d;
@@ -239,11 +295,21 @@ int main(int argc, char **argv)
 	alarm(300);
 #ifdef LINKED
 	if (strcmp(argv[1], "late"))
-		CHECK(!ummunotify_fabric_install() && !ummunotify_fabric_install());
+		printf("installed: %d, %d\n", ummunotify_fabric_install(), ummunotify_fabric_install());
 #endif
+	CHECK(strcmp(argv[1], "load") || !load_and_install());
+	CHECK(strcmp(argv[1], "exit") || !atexit(use_at_exit));
 	d = open_domain();
 	for (int i = 1; i < argc; i++) {
-		if (!strcmp(argv[i], "changes"))
+		if (!strcmp(argv[i], "exit"))
+			domains_at_exit[0] = d, domains_at_exit[1] = open_domain();
+		else if (!strcmp(argv[i], "pthread-exit"))
+			pthread_exit(NULL);
+		else if (!strcmp(argv[i], "overlaps"))
+			overlaps(&d);
+		else if (!strcmp(argv[i], "crowds"))
+			crowds(&d);
+		else if (!strcmp(argv[i], "changes"))
 			changes(&d);
 		else if (!strcmp(argv[i], "domains"))
 			two_domains(&d);
@@ -255,11 +321,13 @@ int main(int argc, char **argv)
 			frees(&d);
 		else if (!strcmp(argv[i], "forks"))
 			forks(&d);
+		else if (!strcmp(argv[i], "load"))
+			printf("installed: %d\n", load_and_install());
 		else if (!strcmp(argv[i], "glibc"))
 			printf("glibc %s\n", gnu_get_libc_version());
 #ifdef LINKED
 		else if (!strcmp(argv[i], "late"))
-			CHECK(ummunotify_fabric_install() == -EBUSY);
+			printf("installed: %d\n", ummunotify_fabric_install());
 #endif
 		else
 			CHECK(!"a known scene");

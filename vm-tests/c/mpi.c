@@ -47,7 +47,7 @@ static void on_each_side(const char *scene, transfer *move, enum change first, e
 		for (enum change change = first; change < end; change++) {
 			struct buffer buffer = new_buffer(change);
 
-			CHECK(move(buffer.start, 1, 0));
+			CHECK(move(buffer.start, 1, 0) && move(buffer.start, 1, 0));
 			if (rank == side)
 				apply(change, buffer);
 			wrong += !move(buffer.start, 2, 0);
@@ -116,7 +116,23 @@ static void only_read(void)
 			MPI_Recv(zeros, LENGTH, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
-#ifdef MPICH
+/* This rank starts two more, which run the scene "two-sided" between themselves. */
+static void spawn(char *program, bool is_multiple)
+{
+	char *scene[] = { "two-sided", NULL };
+	MPI_Comm workers;
+
+	if (is_multiple)
+		MPI_Comm_spawn_multiple(2, (char *[]){ program, program }, (char **[]){ scene, scene },
+					(int[]){ 1, 1 }, (MPI_Info[]){ MPI_INFO_NULL, MPI_INFO_NULL }, 0,
+					MPI_COMM_WORLD, &workers, MPI_ERRCODES_IGNORE);
+	else
+		MPI_Comm_spawn(program, scene, 2, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &workers,
+			       MPI_ERRCODES_IGNORE);
+	MPI_Barrier(workers);
+}
+
+#if defined(MPICH) && !defined(I_MPI_VERSION)
 static void tell_the_launcher(const char *line)
 {
 	int launcher = atoi(getenv("PMI_FD"));
@@ -140,6 +156,7 @@ static int finalize(void)
 int main(int argc, char **argv)
 {
 	int wanted = strcmp(argv[argc - 1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, given;
+	MPI_Comm parent;
 
 	alarm(300);
 	MPI_Init_thread(&argc, &argv, wanted, &given);
@@ -158,8 +175,13 @@ int main(int argc, char **argv)
 			only_read();
 		else if (!strcmp(argv[i], "threads"))
 			threads();
+		else if (!strcmp(argv[i], "spawn") || !strcmp(argv[i], "spawn-multiple"))
+			spawn(argv[0], argv[i][5]);
 		else
 			CHECK(!"a known scene");
 	}
+	MPI_Comm_get_parent(&parent);
+	if (parent != MPI_COMM_NULL)
+		MPI_Barrier(parent);
 	return finalize();
 }

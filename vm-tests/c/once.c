@@ -1,6 +1,6 @@
 /*
  * Soft-RoCE can report a queue's last entry twice, and UCX then aborts as it shuts down, with or
- * without us. Preloaded into an MPI job, this drops the repeats, as an adapter would.
+ * without us. In an MPI program, this drops the repeats, as an adapter would.
  */
 #include <dlfcn.h>
 #include <infiniband/verbs.h>

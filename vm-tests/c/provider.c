@@ -1,5 +1,6 @@
-/* A libfabric provider in a library of its own. It opens a fabric, and does nothing else. */
+/* A libfabric provider in a library of its own. It reads the size of its cache, and opens a fabric. */
 #include <rdma/providers/fi_prov.h>
+#include <stdio.h>
 
 static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context)
 {
@@ -18,6 +19,9 @@ FI_EXT_INI
 		.name = "mock",
 		.fabric = open_fabric,
 	};
+	size_t count = 1024;
 
+	fi_param_get_size_t(NULL, "mr_cache_max_count", &count);
+	printf("the provider may cache %zu\n", count);
 	return &provider;
 }

@@ -1,23 +1,37 @@
-/* Uses one of UCX's caches with a backend that only counts, and so needs no network. */
+/*
+ * Makes a UCX cache of its own, as UCC does. Its backend only counts, unless ACCESS has the flags to
+ * pin with. With BEYOND, it uses addresses beyond user space, as Intel's GPUs do.
+ */
 #include "buffer.h"
+#include <infiniband/verbs.h>
 #include <pthread.h>
 #include <sys/wait.h>
 #include <ucm/api/ucm.h>
 #include <ucs/memory/rcache.h>
 
+struct region {
+	ucs_rcache_region_t base;
+	struct ibv_mr *mr;
+};
+
 static int registrations;
+static struct ibv_pd *domain;
 
 static ucs_status_t count(void *context, ucs_rcache_t *cache, void *arg, ucs_rcache_region_t *region,
 			  uint16_t flags)
 {
-	(void)context, (void)cache, (void)arg, (void)region, (void)flags;
+	(void)context, (void)cache, (void)arg, (void)flags;
 	registrations++;
+	if (domain)
+		CHECK((((struct region *)region)->mr = (ibv_reg_mr)(domain, (void *)region->super.start, LENGTH,
+								    atoi(getenv("ACCESS")))));
 	return UCS_OK;
 }
 
 static void forget(void *context, ucs_rcache_t *cache, ucs_rcache_region_t *region)
 {
-	(void)context, (void)cache, (void)region;
+	(void)context, (void)cache;
+	CHECK(!domain || !ibv_dereg_mr(((struct region *)region)->mr));
 }
 
 /* Returns whether the lookup registered anew. */
@@ -38,6 +52,7 @@ static ucs_rcache_t *new_cache(void)
 	ucs_rcache_t *cache;
 
 	ucs_rcache_set_default_params(&params);
+	params.region_struct_size = sizeof(struct region);
 	params.ucm_events = UCM_EVENT_VM_UNMAPPED;
 	params.ops = &ops;
 	CHECK(ucs_rcache_create(&params, "test", NULL, &cache) == UCS_OK);
@@ -51,6 +66,8 @@ static void try_a_cache(void)
 	bool is_cached;
 
 	memset(buffer.start, 1, LENGTH);
+	if (getenv("BEYOND"))
+		buffer.start = (char *)(1ul << 56);
 	CHECK(misses(cache, buffer));
 	is_cached = !misses(cache, buffer);
 	apply(PUNCH, buffer);
@@ -92,6 +109,8 @@ int main(int argc, char **argv)
 	(void)argv;
 	if (getenv("NO_HOOKS"))
 		ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
+	if (getenv("ACCESS"))
+		domain = ibv_alloc_pd(ibv_open_device(ibv_get_device_list(NULL)[0]));
 	try_a_cache();
 	if (getenv("CANCEL"))
 		try_a_cancellation();

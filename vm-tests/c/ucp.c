@@ -53,11 +53,14 @@ int main(void)
 		for (enum change change = 0; change < UNSEEN_CHANGES; change++) {
 			struct buffer both[2] = { new_buffer(change), new_buffer(change) };
 
-			CHECK(transfer(both, 1));
+			CHECK(transfer(both, 1) && transfer(both, 1));
 			apply(change, both[side]);
 			wrong += !transfer(both, 2);
 		}
 		print_result("two-sided", side ? "receiver" : "sender", wrong, UNSEEN_CHANGES);
 	}
+	/* Some programs end so, and run no destructor. */
+	if (getenv("ABRUPTLY"))
+		_exit(0);
 	return 0;
 }

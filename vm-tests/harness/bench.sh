@@ -22,15 +22,19 @@ find_ucx_source() {
 stage_bench() {
     stage_cargo --release -p ummunotify-bench
     make -C userspace install PREFIX="$STAGE/release"
-    mpicc.openmpi -O2 -Wall -Wextra -Werror -o "$STAGE/bin/hits" userspace/bench/src/hits.c \
-        -lopen-pal -lucp -lucs -lfabric
+    local compile=(mpicc.openmpi -O2 -Wall -Wextra -Werror userspace/bench/src/patterns.c)
+    local libraries=(-lopen-pal -lucp -lucs -libverbs)
+    "${compile[@]}" -o "$STAGE/bin/patterns" "${libraries[@]}" -lfabric
+    "${compile[@]}" -o "$STAGE/bin/patterns-static" -l:libfabric.a "${libraries[@]}" \
+        -l:libpsm2.so.2 -l:librdmacm.so.1 -lefa -latomic
+    make -C vm-tests/c STAGE="$STAGE" "$STAGE/future"
     gcc -O2 -Wall -Wextra -Werror -o "$STAGE/bin/c-hits" userspace/bench/src/c-hits.c \
         -I"$STAGE/release/include" -L"$STAGE/release/lib" -lummunotify
 }
 
 bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
-    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files preload}"
+    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files preload patterns}"
     build_module
     need rdma peers plot mpi
     find_ucx_source

@@ -57,7 +57,7 @@ boot() {
     chmod 755 "$run"
     printf 'export %s=%q\n' RDMA $rdma MODULE $module STAGE "$STAGE" KERNEL "$KERNEL" \
         UMMUNOTIFY_KO "$MODULE_FILE" BROKEN_KO "${BROKEN_MODULE_FILE:-}" SEED "${SEED:-}" \
-        MINUTES "${MINUTES:-}" OLD_STACKS "$OLD_STACKS" \
+        MINUTES "${MINUTES:-}" OLD_STACKS "$OLD_STACKS" OTHER_MPIS "$OTHER_MPIS" \
         NOT_OFFERED "$(not_offered | cut -d' ' -f1 | xargs)" >"$run/settings"
     printf '%s' "$1" >"$run/command"
     : >"$run/console"

@@ -68,31 +68,3 @@ build_vm_tests() {
     need mpi peers tests
     quietly "Building the VM tests" stage_vm_tests
 }
-
-OLD_STACKS=/cache/old-stacks
-
-# Debian has no glibc that is older than 2.36 and runs its libfabric, so that is conda-forge's.
-unpack_old_stacks() {
-    command -v micromamba >/dev/null ||
-        die "an older glibc needs micromamba: install it on PATH, and run this again"
-    rm -rf $OLD_STACKS
-    unpack_packages bookworm amd64 $OLD_STACKS/debian libucx{0,-dev} libfabric{1,-dev} libibverbs1 \
-        ibverbs-providers librdmacm1 libnl-{,route-}3-200 libnuma1 libpsm-infinipath1 libpsm2-2 \
-        libuuid1
-    # Debian 12's needs glibc 2.35.
-    unpack_packages bullseye amd64 $OLD_STACKS/debian libgcc-s1
-    ln -s ../libpsm1/libpsm_infinipath.so.1.16 $OLD_STACKS/debian/usr/lib/x86_64-linux-gnu/libpsm_infinipath.so.1
-    cp -a $OLD_STACKS/debian/lib/x86_64-linux-gnu $OLD_STACKS/debian/usr/lib
-    micromamba create -y --no-deps -r $OLD_STACKS/mamba -p $OLD_STACKS/glibc -c conda-forge \
-        --ssl-verify "$SSL_CERT_FILE" sysroot_linux-64=2.34
-}
-
-need_old_stacks() {
-    step $OLD_STACKS.done unpacked "Unpacking older UCX, libfabric and glibc" unpack_old_stacks
-}
-
-build_old_stacks() {
-    need_old_stacks
-    quietly "Building the programs for those" \
-        make -C vm-tests/c STAGE="$STAGE" OLD_STACKS=$OLD_STACKS old
-}

@@ -3,7 +3,7 @@
 
 # Enterprise Linux 9 has this glibc.
 EL9_GLIBC=2.34
-EL9_ROOT=$OLD_STACKS/glibc/x86_64-conda-linux-gnu/sysroot
+EL9_ROOT=$OLD_STACKS/glibc-2.34/x86_64-conda-linux-gnu/sysroot
 
 # Writes a C compiler that builds for that glibc, and for a libgcc that it can run.
 el9_compiler() {

@@ -27,6 +27,7 @@ run_vm_tests() {
         local -x RDMA=1
     fi
     if [[ $1 == *old_stacks* ]]; then build_old_stacks; else command+=" --skip old_stacks::"; fi
+    if [[ $1 == *other_mpis* ]]; then build_other_mpis; else command+=" --skip other_mpis::"; fi
     lacks=$(not_offered | cut -d' ' -f1)
     while read -r name; do
         [[ $name != *::* ]] || command+=" --skip $name"
@@ -84,7 +85,7 @@ test_every_kernel() {
         on SERIES="$series"
     done
     on ARCH=arm64
-    on SERIES="$STABLE_SERIES" FILTER=old_stacks::
+    on SERIES="$STABLE_SERIES" FILTER="old_stacks:: other_mpis::"
     on_backports SERIES=7.2
     for portable in 0 1; do
         on_backports PORTABLE=$portable

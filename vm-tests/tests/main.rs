@@ -1,8 +1,8 @@
 //! The tests that need the real module. They are one binary, since the guest starts processes
 //! slowly, and they run one at a time, since they share an address space.
 //!
-//! The harness leaves out what `not-offered.txt` lists for a kernel, and runs `soak` and
-//! `old_stacks` on request.
+//! The harness leaves out what `not-offered.txt` lists for a kernel, and runs `soak`,
+//! `old_stacks` and `other_mpis` on request.
 
 mod abi {
     mod fdinfo;
@@ -26,6 +26,7 @@ mod harm {
 mod integration;
 mod monitor;
 mod old_stacks;
+mod other_mpis;
 mod races;
 mod selftest;
 mod soak;

@@ -16,18 +16,20 @@ use vm_tests::process::in_child;
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     for argument in &arguments {
-        match argument.split_once('=').unwrap_or((argument, "/dev/null")) {
+        match argument.split_once('=').unwrap_or((argument, "")) {
             ("native", _) => in_child(native::run),
             ("hits", _) => in_child(hit_costs::in_instructions),
             ("coverage", _) => in_child(coverage::run),
             ("peers", _) => in_child(cache_costs::beside_peers),
+            ("sizes", "") => in_child(|| cache_costs::by_size("/dev/null".as_ref())),
             ("sizes", data) => in_child(|| cache_costs::by_size(data.as_ref())),
             ("growth", _) => in_child(cache_costs::by_count),
             ("register", _) => in_child(module_costs::register),
             ("unmap", _) => in_child(module_costs::unmap_and_remap),
             ("identical" | "holds", _) => in_child(holds::run),
             ("files", _) => in_child(module_costs::many_files),
-            ("preload", _) => in_child(preload_costs::run),
+            ("preload", _) => in_child(preload_costs::hits),
+            ("patterns", only) => in_child(|| preload_costs::patterns(only)),
             _ => return usage(),
         }
     }
@@ -41,7 +43,8 @@ fn usage() -> ExitCode {
     eprintln!("usage: ummunotify-bench NAME...");
     eprintln!("  on the host:  native");
     eprintln!(
-        "  in the guest: hits coverage peers sizes[=DATA] growth register unmap holds files preload"
+        "  in the guest: hits coverage peers sizes[=DATA] growth register unmap holds files preload \
+         patterns[=ONE]"
     );
     ExitCode::FAILURE
 }

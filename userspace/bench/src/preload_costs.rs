@@ -1,29 +1,61 @@
-//! What `ummunotify run` adds to unmodified libraries, in instructions. `hits.c` does the timing.
+//! What `ummunotify run` adds to unmodified libraries, in instructions. `patterns.c` does the timing.
 
 use crate::workload::table;
 use vm_tests::process::sh;
 
-/// Each row's name, its argument for `hits`, and what the launcher must say of it.
-const ROWS: [(&str, &str, &str); 5] = [
-    ("UCP hit: `ucp_mem_map` and unmap", "ucp", "protected: UCX"),
-    ("Open MPI `rcache` hit, one thread", "rcache", "protected: Open MPI"),
-    ("libfabric hit: `fi_mr_reg` and close", "fabric", "protected: libfabric"),
-    ("UCP message of 8 bytes, to itself", "small", "protected: UCX"),
-    ("`MADV_DONTNEED`, with no transport", "none", "ummunotify:"),
-];
+const SETTINGS: &str = ". vm-tests/soft-roce.env; export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self \
+                        OMPI_MCA_osc=rdma OMPI_MCA_mpi_leave_pinned=1 FI_MR_CACHE_MAX_COUNT=16384";
+const LAUNCHER: &str = "$STAGE/release/bin/ummunotify run --require";
 
-pub fn run() {
-    table("The preload (instructions)", &["operation", "stock", "under the launcher", "added"]);
-    for (name, argument, verdict) in ROWS {
-        let [stock, ours] = ["", "$STAGE/release/bin/ummunotify run --require"].map(|launcher| {
-            sh(&format!(
-                ". vm-tests/soft-roce.env; export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self \
-                 OMPI_MCA_osc=rdma OMPI_MCA_mpi_leave_pinned=1; {launcher} hits {argument}"
-            ))
-        });
-        assert!(ours.contains(verdict), "{ours}");
-        let [stock, ours] = [stock, ours]
-            .map(|output| output.lines().find_map(|line| line.parse::<i64>().ok()).expect(&output));
-        println!("| {name} | {stock} | {ours} | {} |", ours - stock);
+/// Runs `command` without the launcher and with it. The verdict must have `state`.
+fn both(before: &str, command: &str, state: &str) -> [i64; 2] {
+    let outputs =
+        ["", LAUNCHER].map(|launcher| sh(&format!("{SETTINGS}; {before} {launcher} {command}")));
+    assert!(outputs[1].contains(state), "{}", outputs[1]);
+    outputs.map(|output| output.lines().find_map(|line| line.parse().ok()).expect(&output))
+}
+
+pub fn hits() {
+    table("A hit (instructions)", &["stack", "state", "stock", "under the launcher", "added"]);
+    for (name, before, command, state) in [
+        ("UCP: `ucp_mem_map` and unmap", "", "patterns ucp", "watched"),
+        ("Open MPI's `rcache`, one thread", "", "patterns rcache", "watched"),
+        ("the same, with `MPI_THREAD_MULTIPLE`", "", "patterns threads", "watched"),
+        ("libfabric: `fi_mr_reg` and close", "", "patterns fabric", "watched"),
+        ("UCP of an unknown release", "LD_LIBRARY_PATH=$STAGE/future", "patterns ucp", "replaced"),
+        ("libfabric, linked statically", "", "patterns-static fabric", "replaced"),
+    ] {
+        let [stock, ours] = both(before, &format!("{command} hit 1"), state);
+        println!("| {name} | {state} | {stock} | {ours} | {} |", ours - stock);
     }
+}
+
+/// `only` picks one pattern.
+pub fn patterns(only: &str) {
+    const ALL: &[&str] = &["ucp", "rcache", "fabric"];
+    let columns = ["pattern", "stack", "stock", "added", "ten times: stock", "added"];
+    table("Patterns of use (instructions)", &columns);
+    for (name, pattern, stacks) in [
+        ("freeing its neighbour, and using a buffer of 40 MiB", "neighbour", ALL),
+        ("a hit, while an idle cache has 100 stale entries", "idle", ALL),
+        ("one `munmap` over 700 buffers, and the next hit", "unmap", ALL),
+        ("freeing, mapping and registering 64 KiB again", "again", ALL),
+        ("a miss of 64 KiB", "miss", ALL),
+        ("a hit among 700 entries", "many", ALL),
+        ("the first use of 64 KiB after `fork`", "fork", ALL),
+    ] {
+        for stack in stacks.iter().filter(|_| only.is_empty() || only == pattern) {
+            let [[stock, ours], [large, ours_large]] = [1, 10]
+                .map(|scale| both("", &format!("patterns {stack} {pattern} {scale}"), "watched"));
+            let label =
+                stack.replace("ucp", "UCP").replace("rcache", "Open MPI").replace("fab", "libfab");
+            println!(
+                "| {name} | {label} | {stock} | {} | {large} | {} |",
+                ours - stock,
+                ours_large - large
+            );
+        }
+    }
+    let [stock, ours] = both("", "patterns none child 1", "ummunotify:");
+    println!("| starting `/bin/true` | | {stock} | {} | | |", ours - stock);
 }

@@ -5,7 +5,7 @@ use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
 use serde::Serialize;
 use std::{fmt, fs, os::fd::AsRawFd, os::unix::fs::MetadataExt};
 use ummunotify::{Error, Monitor, Policy, DEVICE_PATH};
-use ummunotify_preload::releases::series_of;
+use ummunotify_stacks::series_of;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]

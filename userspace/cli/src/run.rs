@@ -1,34 +1,49 @@
-//! `ummunotify run`: becomes the program, with the preload in its environment.
+//! `ummunotify run`: becomes the program, with the transports' caches off and the preload in place.
 //!
 //! There is no process in between, so signals and the exit status need no passing on.
 
-use elf::{abi::PT_INTERP, endian::AnyEndian, file::Class, ElfStream};
 use std::{
     env,
-    ffi::{OsStr, OsString},
-    fs::File,
-    io,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt, process::CommandExt},
-    path::{Path, PathBuf},
+    ffi::{CString, OsStr, OsString},
+    fs, io,
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        process::CommandExt,
+    },
+    path::PathBuf,
     process::{Command, ExitCode},
     sync::atomic::{AtomicBool, Ordering},
 };
-use ummunotify::Policy;
-use ummunotify_preload::verdict::{self, job, REFUSED};
+use ummunotify::{Monitor, Policy};
+use ummunotify_stacks::{
+    environment::{self, Plan, KEEP, LAUNCH, LAUNCHER, POLICY, QUIET, REPORT},
+    program::Reception,
+    verdict::{self, job, REFUSED},
+    Switch,
+};
 
 const PRELOAD: &str = "libummunotify-preload.so";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Stop the job if the device is missing, or if a transport cannot be protected
+    /// Stop the job if the device is missing, or if a cache is uncached or unknown
     #[arg(long)]
     require: bool,
+    /// Leave on the caches that cannot be watched, though they may send stale bytes
+    #[arg(long)]
+    keep_caches: bool,
     /// Do not print the verdict
     #[arg(long, short)]
     quiet: bool,
     /// Add one line of JSON for each process to FILE
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// For the preload: the job is running already, and the program's own name follows its path
+    #[arg(long, hide = true)]
+    followed: bool,
+    /// For the preload: look for the program as MPI_Comm_spawn would, in these folders first
+    #[arg(long, hide = true)]
+    spawned: Option<OsString>,
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -45,30 +60,12 @@ pub fn launch(options: Options) -> ExitCode {
             (status, format!("cannot run {:?}: {error}", command.get_program()))
         }
     };
-    eprintln!("ummunotify: {message}");
+    verdict::say(&message);
     ExitCode::from(status)
 }
 
 fn prepare(options: &Options) -> Result<Command, String> {
-    let [program, arguments @ ..] = &options.command[..] else { return Err("no program".into()) };
-    let preload = find_preload()?;
-    let is_required = set_environment(options)?;
-
-    // We give the verdict ourselves where the preload could not, or would come too late.
-    verdict::enable();
-    let no_device = is_required.then(verdict::open_monitor).and_then(Result::err);
-    let unloadable = || which::which(program).ok().as_deref().and_then(why_preloads_fail);
-    if let Some(reason) =
-        no_device.map(|error| error.to_string()).or_else(|| unloadable().map(String::from))
-    {
-        verdict::unprotected(&program.to_string_lossy(), &reason);
-        verdict::conclude();
-    }
-
-    let mut command = Command::new(program);
-    command.args(arguments).env("LD_PRELOAD", before(preload.as_os_str(), "LD_PRELOAD"));
-    // gcc's AddressSanitizer refuses to start behind any preload.
-    command.env("ASAN_OPTIONS", before("verify_asan_link_order=0".as_ref(), "ASAN_OPTIONS"));
+    let mut command = command(options);
     if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
         // SAFETY: There is no fork, and the hook only sets a signal's disposition.
         unsafe {
@@ -78,41 +75,105 @@ fn prepare(options: &Options) -> Result<Command, String> {
             })
         };
     }
+    if Policy::from_environment().map_err(|error| error.to_string())? == Policy::Off {
+        let conflict = format!("--require needs a cache, and {POLICY} turns it off: drop either");
+        return if options.require { Err(conflict) } else { Ok(command) };
+    }
+
+    let preload = find_preload()?;
+    pass_options_on(options)?;
+    let is_on = |name| ummunotify::switch_from_environment(name).map_err(|error| error.to_string());
+    let keeps_caches = is_on(QUIET).and(is_on(KEEP))?;
+    let file = which::which(command.get_program()).ok();
+    let file = file.and_then(|file| CString::new(file.into_os_string().into_vec()).ok());
+    let reception = file.map_or(Reception::Loads, |file| Reception::of(&file));
+
+    // We give the verdict ourselves where the preload could not, or would come too late.
+    let is_required = matches!(Policy::from_environment(), Ok(Policy::Required));
+    let no_device = is_required.then(Monitor::open).and_then(Result::err).map(|it| it.to_string());
+    if let Some(reason) = no_device.as_deref().or(reception.reason()) {
+        let state = if keeps_caches { verdict::unknown } else { verdict::uncached };
+        state(&command.get_program().to_string_lossy(), reason);
+        verdict::conclude();
+    }
+
+    let preload = Some(preload.as_os_str().as_bytes());
+    let preload = preload.filter(|_| !matches!(reception, Reception::Refuses(_)));
+    let entry =
+        |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
+    let (old, mut new) =
+        (Vec::from_iter(env::vars_os().chain(settings_in_files()).map(entry)), vec![]);
+    environment::rewrite(old.iter().map(Vec::as_slice), &Plan { preload, keeps_caches }, &mut new);
+    let new = new.iter().map(|entry| environment::split(entry));
+    command
+        .env_clear()
+        .envs(new.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))));
     Ok(command)
 }
 
-/// Passes the options on. Returns whether protection is required.
-fn set_environment(options: &Options) -> Result<bool, String> {
-    env::set_var(job::LAUNCH, job::launch_mark());
-    if options.require {
-        env::set_var("UMMUNOTIFY_CACHE", "required");
+fn command(options: &Options) -> Command {
+    let mut words = options.command.iter();
+    let program = words.next().cloned().unwrap_or_default();
+    let found = options.spawned.as_ref().and_then(|folders| {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = [folders.clone(), path, ".".into()].join(OsStr::new(":"));
+        which::which_in(&program, Some(folders), ".").ok()
+    });
+    let mut command = Command::new(found.map_or(program, Into::into));
+    if options.followed {
+        command.arg0(words.next().cloned().unwrap_or_default());
     }
-    if options.quiet {
-        env::set_var(job::QUIET, "1");
+    command.args(words);
+    command
+}
+
+fn pass_options_on(options: &Options) -> Result<(), String> {
+    if !options.followed {
+        env::set_var(LAUNCH, job::launch_mark());
+    } else if env::var_os(LAUNCH).is_none() {
+        env::set_var(LAUNCH, "unknown");
     }
+    env::set_var(LAUNCHER, this_command()?);
+    let flags = [
+        (options.require, POLICY, "required"),
+        (options.quiet, QUIET, "1"),
+        (options.keep_caches, KEEP, "1"),
+    ];
+    flags.iter().filter(|flag| flag.0).for_each(|(_, name, value)| env::set_var(name, value));
     if let Some(report) = &options.report {
         // The program may change its folder.
         let path =
             std::path::absolute(report).and_then(|path| job::append(&path, "").map(|()| path));
-        env::set_var(
-            job::REPORT,
-            path.map_err(|error| format!("cannot write to {report:?}: {error}"))?,
-        );
+        env::set_var(REPORT, path.map_err(|error| format!("cannot write to {report:?}: {error}"))?);
     }
-    let policy = ummunotify::switch_from_environment(job::QUIET).and(Policy::from_environment());
-    policy.map(|policy| policy == Policy::Required).map_err(|error| error.to_string())
+    Ok(())
 }
 
-/// `first`, and then whatever the variable holds already.
-fn before(first: &OsStr, variable: &str) -> OsString {
-    let rest = env::var_os(variable).filter(|rest| !rest.is_empty());
-    Vec::from_iter([first].into_iter().chain(rest.as_deref())).join(OsStr::new(":"))
+/// The values in the libraries' own files that would turn a cache on, and that no variable hides.
+fn settings_in_files() -> impl Iterator<Item = (OsString, OsString)> {
+    let unset =
+        Switch::all().filter(|(_, switch)| env::vars_os().all(|(name, _)| name != switch.name));
+    unset.filter_map(|(_, switch)| {
+        let read = |file: &&str| match file.strip_prefix("~/") {
+            Some(rest) => fs::read(PathBuf::from(env::var_os("HOME")?).join(rest)).ok(),
+            None => fs::read(file).ok(),
+        };
+        let value_in =
+            |bytes: Vec<u8>| switch.value_in(&String::from_utf8_lossy(&bytes)).map(String::from);
+        let value = switch.files.iter().filter_map(read).find_map(value_in)?;
+        switch
+            .overrides(switch.name.as_bytes(), Some(value.as_bytes()))
+            .then(|| (switch.name.into(), value.into()))
+    })
+}
+
+fn this_command() -> Result<PathBuf, String> {
+    env::current_exe().map_err(|error| format!("cannot find this command's file: {error}"))
 }
 
 /// `make install` leaves a link at a fixed place beside the command, wherever the libraries go.
 fn find_preload() -> Result<PathBuf, String> {
-    let command =
-        env::current_exe().map_err(|error| format!("cannot find this command's file: {error}"))?;
+    let command = this_command()?;
     let places = [format!("../libexec/ummunotify/{PRELOAD}"), PRELOAD.into()]
         .map(|place| command.with_file_name(place));
     let found = places.iter().find_map(|place| place.canonicalize().ok());
@@ -125,27 +186,6 @@ fn find_preload() -> Result<PathBuf, String> {
         ));
     }
     Ok(found)
-}
-
-/// Why the loader will leave our preload out of `program`, if it will.
-fn why_preloads_fail(program: &Path) -> Option<&'static str> {
-    let about = program.metadata().ok()?;
-    let gains_user =
-        about.mode() & libc::S_ISUID != 0 && about.uid() != nix::unistd::getuid().as_raw();
-    let gains_group =
-        about.mode() & libc::S_ISGID != 0 && about.gid() != nix::unistd::getgid().as_raw();
-    if gains_user || gains_group {
-        return Some("it is set-user-ID or set-group-ID, so the loader ignores preloads");
-    }
-    let elf = ElfStream::<AnyEndian, _>::open_stream(File::open(program).ok()?).ok()?;
-    let is_the_loader = program.file_name().is_some_and(|name| name.as_bytes().starts_with(b"ld"));
-    if elf.ehdr.class != Class::ELF64 {
-        Some("it is a 32-bit program, and the preload is for 64-bit ones")
-    } else if elf.segments().iter().all(|segment| segment.p_type != PT_INTERP) && !is_the_loader {
-        Some("it is linked statically, so nothing can be preloaded into it")
-    } else {
-        None
-    }
 }
 
 /// Rust's start-up ignores SIGPIPE, and its `exec` resets that, whatever we had inherited.

@@ -8,8 +8,8 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
-use ummunotify_preload::releases::{libfabric_version, Stack};
 use ummunotify_selftest::child::isolated;
+use ummunotify_stacks::{libfabric_version, LIBFABRIC, OPEN_MPI, UCX};
 
 const LIBRARIES: [&str; 6] = [
     "libmpi.so.40",
@@ -59,14 +59,10 @@ fn examine(candidate: &Path) -> Option<Build> {
         if name.starts_with("libucp") {
             let version =
                 *library.get::<extern "C" fn() -> *const c_char>(b"ucp_get_version_string").ok()?;
-            (
-                version as usize,
-                Some(Stack::Ucx),
-                CStr::from_ptr(version()).to_string_lossy().into_owned(),
-            )
+            (version as usize, Some(&UCX), CStr::from_ptr(version()).to_string_lossy().into_owned())
         } else if name.starts_with("libfabric") {
             let version = *library.get::<extern "C" fn() -> u32>(b"fi_version").ok()?;
-            (version as usize, Some(Stack::Libfabric), libfabric_version(version()))
+            (version as usize, Some(&LIBFABRIC), libfabric_version(version()))
         } else {
             let version = *library
                 .get::<extern "C" fn(*mut u8, *mut c_int) -> c_int>(b"MPI_Get_library_version")
@@ -75,21 +71,26 @@ fn examine(candidate: &Path) -> Option<Build> {
             let mut text = vec![0; 1 << 16];
             version(text.as_mut_ptr(), &mut 0);
             let text = CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned();
-            (version as usize, text.starts_with("Open MPI").then_some(Stack::OpenMpi), text)
+            (version as usize, text.starts_with("Open MPI").then_some(&OPEN_MPI), text)
         }
     };
     let number = text.trim_start_matches(|c: char| !c.is_ascii_digit());
     let version = number.split([',', ' ', '\t', '\n']).next().unwrap_or_default().to_owned();
     let (name, known, note) = match stack {
         Some(stack) => {
-            (stack.to_string(), stack.check(&version).is_ok(), stack.check(&version).err())
+            let note = |why| format!("{why}, so its cache is replaced by ours");
+            (
+                stack.to_string(),
+                stack.check(&version).is_ok(),
+                stack.check(&version).err().map(note),
+            )
         }
         None if text.starts_with("MPICH") => {
             ("MPICH".into(), true, Some("it is protected through a shared UCX or libfabric".into()))
         }
         None => {
             let title = text.lines().next().unwrap_or_default().escape_debug().to_string();
-            (title, false, Some("any cache of its own is not protected".into()))
+            (title, false, Some("run a job to see the state of its caches".into()))
         }
     };
     Some(Build { name, version, path: file_of(function)?, known, note })

@@ -1,35 +1,52 @@
-//! Makes the registration caches of unmodified UCX, Open MPI and libfabric hear the kernel module.
+//! Gives unmodified UCX, Open MPI and libfabric their registration caches back, and keeps them fresh.
 //!
-//! This code is a guest in someone else's process. It must never break a program that ran without
-//! it, and never let a user believe in protection that they do not have. So it links against none
-//! of those libraries, finds each real function for its caller's scope, stands aside loudly for a
-//! release that it does not know, and does nothing until a transport calls it.
+//! The launcher has made the job safe, by switching those caches off in its environment. This code
+//! adds speed. Each library asks for its [`switches`], and is told "on" only if one of the
+//! [`adapters`] is sure to be able to [`watch`] its cache. Otherwise its pins are served by our own
+//! cache, under [`verbs`]. [`claims`] records which it is, and [`follow`] takes all of this into the
+//! programs that the job starts.
 //!
-//! `entry.c` has the exported symbols, and the `ummunotify` command uses what is public here.
+//! It is a guest in someone else's process, and [`host`] has its manners. It must never break a
+//! program that ran without it, and never let a user believe in protection that they do not have.
+//! `entry.c` has the exported symbols.
+#![allow(rustdoc::private_intra_doc_links)]
 
-mod fabric;
-mod guest;
-mod hook_log;
-mod loader;
-mod ompi;
-pub mod releases;
-mod ucx;
+mod adapters;
+mod claims;
+mod follow;
+mod host;
+mod switches;
 mod unreached;
 mod verbs;
-pub mod verdict;
-mod watches;
+mod watch;
 
-/// The constructor of `libummunotify-preload.so`.
+use ummunotify_stacks::verdict::{self, job};
+
+/// The library's constructor. Those of other libraries can call us before it has run.
 #[no_mangle]
 extern "C" fn ummunotify_rs_start() {
-    verdict::enable();
+    host::politely(|| {
+        verdict::is_standard_error_intact();
+        switches::prepare();
+        follow::prepare();
+    });
 }
 
-/// The destructor of `libummunotify-preload.so`.
+/// The library's destructor.
 #[no_mangle]
 extern "C" fn ummunotify_rs_finish() {
-    guest::politely(|| {
-        unreached::look();
-        verdict::conclude();
+    host::politely(|| {
+        if !host::is_active() {
+            return;
+        }
+        unreached::report();
+        verbs::add_up();
+        // The helpers that a program starts have nothing to say, and neither have its forked children.
+        if verdict::has_findings() {
+            verdict::conclude();
+        } else if job::is_launched_process() {
+            verbs::report_unseen_pins();
+            verdict::conclude();
+        }
     });
 }

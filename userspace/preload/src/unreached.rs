@@ -1,59 +1,62 @@
-//! Finds the transports that were loaded, and whose calls could not come to us.
+//! Finds the stacks whose calls the loader has bound past us, as it does under `RTLD_DEEPBIND`.
 //!
-//! An MPI library links against every transport that it might use, so one that never called us
-//! proves nothing. What does is a reference that the loader has bound past us, as `RTLD_DEEPBIND`
-//! does, or a library that nothing refers to, which can only be used through `dlsym`.
+//! An MPI library links against every transport that it might use, so one that has never asked for
+//! its switches proves nothing. What does is a reference to `getenv` that does not lead to us.
 
 use crate::{
-    loader::{bindings, Object},
-    releases::Stack,
-    verdict,
+    claims::{Claim, Fate},
+    host::{bindings, Object},
+    switches,
 };
-use std::ffi::CStr;
+use ummunotify_stacks::{verdict, Stack, STACKS};
 
-/// The libraries that have called us, by the start of their addresses.
-static REACHED: boxcar::Vec<usize> = boxcar::Vec::new();
+const WHY: &str = "its calls are bound past us, as under RTLD_DEEPBIND";
 
-/// Each stack, the library that has its cache, and the functions through which it is set up.
-const DOORS: [(Stack, &str, &[&CStr]); 3] = [
-    (Stack::Ucx, "libucs", &[c"ucs_rcache_create"]),
-    (Stack::OpenMpi, "libopen-pal", &[c"opal_init", c"mca_rcache_base_module_create"]),
-    (Stack::Libfabric, "libfabric", &[c"fi_fabric", c"fi_fabric2"]),
-];
-
-/// Records that we stand between `library` and at least one of its users.
-pub(crate) fn note_reached(library: &Object) {
-    REACHED.push(library.span.start);
+/// Each copy of a stack's library that reads its switches elsewhere, and where it does.
+fn libraries() -> Vec<(&'static Stack, Object, Object)> {
+    let stack_of = |object: &Object| {
+        STACKS.into_iter().find(|stack| stack.library.is_some_and(|it| object.is_called(it)))
+    };
+    let references = bindings::to(&[c"getenv"], |object| stack_of(object).is_some()).into_iter();
+    let resolved = references.filter(|it| !it.importer.span.contains(&it.target));
+    let elsewhere = resolved.filter_map(|reference| {
+        let target = Object::holding(reference.target).filter(|target| !target.is_ours())?;
+        Some((stack_of(&reference.importer)?, reference.importer, target))
+    });
+    elsewhere.filter(|(stack, library, _)| Claim::of(stack, library).is_none()).collect()
 }
 
-/// Tells the verdict of each.
-pub(crate) fn look() {
+fn claim(stack: &'static Stack, library: &Object) -> Claim {
+    let fate = match Fate::decide(switches::declined_by(stack), Some(WHY)) {
+        _ if !switches::are_off(stack) => Fate::Kept(format!("{WHY}, and its cache is not off")),
+        fate => fate,
+    };
+    Claim::new(stack, library, &format!("{stack} ({})", library.path().display()), fate)
+}
+
+/// Makes their claims, for the sake of a pin that has come to us all the same.
+pub(crate) fn make_claims() {
+    libraries().iter().for_each(|(stack, library, _)| _ = claim(stack, library).make());
+}
+
+/// Tells the verdict of those that we have seen nothing of.
+pub(crate) fn report() {
     let objects = Object::all();
-    for (stack, prefix, doors) in DOORS {
-        let mut copies = objects.iter().filter(|object| object.is_called(prefix)).peekable();
-        if copies.peek().is_none() {
-            continue;
+    let is_loaded = |stack: &&Stack| {
+        stack.library.is_some_and(|name| objects.iter().any(|object| object.is_called(name)))
+    };
+    for stack in STACKS.into_iter().filter(is_loaded).filter(|stack| !stack.doors.is_empty()) {
+        let is_its_own = |object: &Object| stack.helpers.iter().any(|it| object.is_called(it));
+        for reference in bindings::to(stack.doors, |object| !is_its_own(object)) {
+            let target = Object::holding(reference.target);
+            if target.zip(stack.library).is_some_and(|(target, name)| target.is_called(name)) {
+                let name = format!("the {stack} cache of {}", reference.importer.path().display());
+                verdict::unknown(&name, &format!("{WHY}, and no switch turns it off"));
+            }
         }
-        let references = bindings::to(doors);
-        for library in copies {
-            let is_reached = REACHED.iter().any(|(_, start)| *start == library.span.start);
-            let bypass = references.iter().find(|reference| {
-                // We leave `fi_fabric2` alone, and meet its users when it calls `fi_fabric`.
-                let is_harmless = reference.name == c"fi_fabric2" && is_reached;
-                library.span.contains(&reference.target) && !is_harmless
-            });
-            let reason = match bypass {
-                Some(bypass) => format!(
-                    "{} is bound straight to it, as under RTLD_DEEPBIND",
-                    bypass.importer.path().display()
-                ),
-                // UCX's lower layers alone have no cache.
-                None if references.is_empty() && !is_reached && stack != Stack::Ucx => {
-                    "it is loaded, and can only be called through dlsym, which passes us by".into()
-                }
-                _ => continue,
-            };
-            verdict::unprotected(&format!("{stack} ({})", library.path().display()), &reason);
-        }
+    }
+    // Behind a tool's `getenv`, we would have seen the pins of a stack that was used.
+    for (stack, library, _) in libraries().iter().filter(|it| it.2.is_called("libc.so")) {
+        claim(stack, library).announce();
     }
 }

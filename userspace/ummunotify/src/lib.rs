@@ -70,13 +70,15 @@ mod sync;
 
 pub use backend::{Access, Backend};
 pub use cache::{
-    check_environment, switch_from_environment, AnyThread, Builder, Cache, Handle, Invalidations,
-    LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
+    check_environment, is_on, switch_from_environment, AnyThread, Builder, Cache, Handle,
+    Invalidations, LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
 };
 #[doc(hidden)]
 pub use cancel::uncancelled;
 pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
+#[doc(hidden)]
+pub use memory::ForkWord;
 pub use monitor::{device::DEVICE_PATH, Event, Monitor, WatchOptions};
 pub use reaper::Reaper;
 #[cfg(feature = "simulator")]

@@ -156,18 +156,21 @@ impl<T> Deref for WipedOnFork<T> {
 ///
 /// A child shares the parent's counter page, so all that it inherited would look valid. It may
 /// also have inherited locked mutexes: check this before taking any.
-pub(crate) struct ForkWord(WipedOnFork<AtomicU64>);
+#[doc(hidden)]
+pub struct ForkWord(WipedOnFork<AtomicU64>);
 
 impl ForkWord {
-    pub(crate) fn new() -> Result<Self> {
+    /// Maps a page for it.
+    pub fn new() -> Result<Self> {
         // SAFETY: It is an atomic integer.
         let word = unsafe { WipedOnFork::new(|| AtomicU64::new(0)) }?;
         word.store(1, Ordering::Relaxed);
         Ok(Self(word))
     }
 
+    /// The word itself.
     #[inline]
-    pub(crate) fn word(&self) -> &AtomicU64 {
+    pub fn word(&self) -> &AtomicU64 {
         &self.0
     }
 

@@ -4,7 +4,7 @@ use super::*;
 use vm_tests::command::{run, NOBODY};
 
 /// The exit status, and both streams.
-fn launch(script: &str) -> (i32, String) {
+pub fn launch(script: &str) -> (i32, String) {
     run(NOBODY, &format!("cd /tmp; {{ {script}\n}} 2>&1"))
 }
 
@@ -36,6 +36,7 @@ fn it_names_the_cause_when_it_cannot_start() {
         ("ummunotify run /etc/passwd", 126, "Permission denied"),
         ("ummunotify run --report /no/such/file true", 125, "/no/such/file"),
         ("UMMUNOTIFY_CACHE=sometimes ummunotify run true", 125, "auto, required or off"),
+        ("UMMUNOTIFY_CACHE=off ummunotify run --require true", 125, "drop either"),
         ("ummunotify run --json true", 2, "--report"),
         ("ummunotify run", 2, "PROGRAM"),
     ] {
@@ -70,7 +71,7 @@ fn a_program_with_address_sanitizer_starts() {
 #[test]
 fn it_says_in_one_line_what_was_protected() {
     assert_eq!(launch("rcache"), (0, "cached, stale\n".into()));
-    let line = "ummunotify: protected: UCX 1.18.1 test (2 watched, 1 changed, 1 missed by its own hooks)\n";
+    let line = "ummunotify: protected: UCX 1.18.1 test is watched (2 registered, 1 changed, 1 missed by its own hooks)\n";
     for program in ["rcache", "bash -c 'rcache; /bin/true; :'"] {
         assert_eq!(
             launch(&format!("ummunotify run {program}")),
@@ -95,7 +96,7 @@ fn rank_0_speaks_and_an_unprotected_rank_does_once_for_its_node() {
         "{output}"
     );
     for _each_job in 0..2 {
-        let output = ranks("5 6 7", "UMMUNOTIFY_CACHE=' OFF' ummunotify run");
+        let output = ranks("5 6 7", &format!("{FUTURE} ummunotify run --keep-caches"));
         assert_eq!(output.matches("ummunotify:").count(), 1, "{output}");
         assert!(output.contains("rank 5 on ") && output.contains("NOT protected: UCX"), "{output}");
         assert_eq!(output.matches("stale").count(), 3, "{output}");
@@ -105,13 +106,13 @@ fn rank_0_speaks_and_an_unprotected_rank_does_once_for_its_node() {
 #[test]
 fn the_report_has_a_line_for_each_process() {
     ranks("0 1", "ummunotify run --quiet --report 'a report'");
-    launch("UMMUNOTIFY_CACHE=off ummunotify run --report 'a report' rcache");
+    launch(&format!("{FUTURE} ummunotify run --keep-caches --report 'a report' rcache"));
     launch("ummunotify run --report 'a report' env -C / true");
     let lines = reports("/tmp/a report");
     let verdicts = Vec::from_iter(lines.iter().map(|line| &line["verdict"]));
     assert_eq!(verdicts, ["protected", "protected", "not_protected", "nothing_to_protect"]);
     assert_eq!([&lines[1]["rank"], &lines[1]["caches"][0]["missed"]], [1, 1]);
-    assert!(lines[2]["unprotected"][0]["reason"].as_str().unwrap().contains("UMMUNOTIFY_CACHE"));
+    assert!(lines[2]["unprotected"][0]["reason"].as_str().unwrap().contains("--keep-caches"));
 }
 
 #[test]
@@ -119,10 +120,10 @@ fn the_report_has_a_line_for_each_process() {
 fn without_the_device_it_says_so_or_stops_before_the_program_starts() {
     let _module = Module::unloaded();
     let (status, output) = launch("ummunotify run rcache");
-    assert!(
-        status == 0 && output.contains("NOT protected") && output.contains("modprobe"),
-        "{output}"
-    );
+    assert!(status == 0 && output.contains("uncached, fresh"), "{output}");
+    assert!(output.contains("safe, but slower") && output.contains("modprobe"), "{output}");
+    let (_, output) = launch("ummunotify run --keep-caches rcache");
+    assert!(output.contains("\ncached, stale") && output.contains("NOT protected"), "{output}");
     for required in ["ummunotify run --quiet --require", "UMMUNOTIFY_CACHE=Required ummunotify run"]
     {
         let (status, output) = launch(&format!("{required} echo started"));
@@ -135,26 +136,39 @@ fn without_the_device_it_says_so_or_stops_before_the_program_starts() {
 }
 
 #[test]
-fn a_program_that_takes_no_preload_is_not_protected() {
-    for (program, reason) in
-        [("release-static", "linked statically"), ("client32", "32-bit"), ("mount", "set-user-ID")]
-    {
+fn a_program_that_takes_no_preload_is_uncached() {
+    for (program, reason) in [
+        ("release-static", "linked statically"),
+        ("client32", "32-bit"),
+        ("mount", "set-user-ID"),
+        ("elder", "glibc 2.34"),
+    ] {
         let (status, output) = launch(&format!("ummunotify run --require {program}"));
         assert!(status == 125 && output.contains(reason), "{output}");
     }
     let (status, output) = launch("ummunotify run release-static");
     assert!(
-        status == 0 && output.contains("NOT protected") && output.ends_with("thread "),
+        status == 0 && output.contains("is uncached") && output.ends_with("thread "),
         "{output}"
     );
 }
 
 #[test]
-fn a_program_that_pins_by_itself_is_not_protected() {
-    prints("ummunotify run pinner", &["pinned", "NOT protected", "pins memory through libibverbs"]);
-    prints("pinner install", &["linked statically"]);
-    let with_our_cache = "ummunotify run vm-tests cache::verbs::";
-    assert!(!sh(with_our_cache).contains("NOT protected"));
+fn turned_off_it_changes_nothing() {
+    let with = |launcher| launch(&format!("UMMUNOTIFY_CACHE=' Off' {launcher} env | sort"));
+    assert_eq!(with("ummunotify run --quiet --report /no/such/file"), with(""));
+}
+
+#[test]
+fn its_line_never_harms_the_program() {
+    let (reader, writer) = nix::unistd::pipe().unwrap();
+    drop(reader);
+    for program in ["rcache", "pinner plain", "release-static"] {
+        let mut command = std::process::Command::new("ummunotify");
+        command.arg("run").args(program.split(' ')).stderr(writer.try_clone().unwrap());
+        assert_eq!(command.output().unwrap().status.code(), Some(0), "{program}");
+    }
+    assert_eq!(sh("ummunotify run pinner plain /tmp/data && cat /tmp/data"), "done\n");
 }
 
 #[test]

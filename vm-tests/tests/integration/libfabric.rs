@@ -5,58 +5,57 @@ use super::*;
 const PRELOAD: &str = "LD_PRELOAD=libummunotify-fabric.so";
 
 #[test]
-fn libfabric_is_stale_without_us() {
-    assert_eq!(over_soft_roce("fabric changes"), STALE);
-}
-
-#[test]
 fn libfabric_is_fresh_under_the_preload_and_releases_its_pins() {
-    let output = over_soft_roce(&format!("{PRELOAD} fabric pins changes domains"));
-    assert_eq!(
-        output,
-        format!("pins: back to the baseline\n{FRESH}two domains: fresh and cached\n")
-    );
+    let scenes =
+        format!("pins: back to the baseline\ncached\n{FRESH}two domains: fresh and cached\n");
+    prints(&format!("{PRELOAD} fabric pins changes domains"), &[&scenes, "2.1 is watched"]);
 }
 
 #[test]
-fn libfabric_is_fresh_after_the_explicit_call_unless_it_comes_late() {
-    assert_eq!(over_soft_roce("fabric-linked changes"), FRESH);
-    prints("fabric-linked late", &["a domain is already open"]);
+fn libfabric_is_fresh_after_the_explicit_call_unless_it_comes_too_late() {
+    let fresh = format!("\ncached\n{FRESH}");
+    prints("fabric-linked changes", &["installed: 0, 0", &fresh]);
+    prints("fabric-linked late changes", &["installed: 0", &fresh]);
+    prints("FI_MR_CACHE_MONITOR=memhooks fabric load changes", &["installed: 0", &fresh]);
+    prints("fabric glibc load changes", &["installed: -16", "a domain is already open", STALE]);
 }
 
 #[test]
-fn libfabric_obeys_its_own_variable() {
-    let command = format!("{PRELOAD} FI_MR_CACHE_MONITOR=memhooks fabric changes");
-    prints(&command, &[STALE, "FI_MR_CACHE_MONITOR is set"]);
+fn two_domains_stay_fresh_in_an_exit_handler() {
+    prints("ummunotify run fabric exit", &["at exit: 0 wrong"]);
+}
+
+#[test]
+fn the_process_ends_with_its_own_last_thread() {
+    prints("timeout -s KILL 60 ummunotify run fabric changes pthread-exit", &["is watched"]);
 }
 
 #[test]
 fn the_preload_does_nothing_in_a_process_without_libfabric() {
-    let output = sh(&format!("UMMUNOTIFY_STATS=1 {PRELOAD} ls -l /proc/self/fd /proc/self/task"));
+    let output = sh(&format!("{PRELOAD} ls -l /proc/self/fd /proc/self/task"));
     assert!(!output.contains("ummunotify") && output.matches("\ndr").count() == 1, "{output}");
 }
 
 #[test]
 #[serial]
-fn the_preload_says_why_once_and_stands_aside_without_the_device() {
+fn the_preload_says_why_once_and_is_uncached_without_the_device() {
     let _module = Module::unloaded();
-    let output = prints(&format!("{PRELOAD} fabric changes"), &[STALE]);
+    let output = prints(&format!("{PRELOAD} fabric changes"), &[&format!("uncached\n{FRESH}")]);
     assert_eq!(output.matches("modprobe ummunotify").count(), 1, "{output}");
+    prints("fabric-linked changes", &["installed: -19, -19", FRESH]);
 }
 
 #[test]
 fn fi_pingpong_passes_under_the_preload() {
-    let run = format!("UMMUNOTIFY_STATS=1 {PRELOAD} fi_pingpong -p verbs -c -e msg -I 5 -S 65536");
+    let run = format!("{PRELOAD} fi_pingpong -p verbs -c -e msg -I 5 -S 65536");
     let listening = "until ss -ltn | grep -q :47592; do kill -0 $! && sleep 0.2 || exit; done";
     let output = sh(&format!("{run} & {listening}; {run} 192.0.2.1 && wait $!"));
-    assert_eq!(output.matches("libfabric monitor: watches=1 ").count(), 2, "{output}");
+    assert_eq!(output.matches("is watched (1 registered").count(), 2, "{output}");
 }
 
 #[test]
 fn a_change_between_the_pin_and_the_subscription_is_caught() {
-    for preload in ["libummunotify-fabric.so", "libummunotify-preload.so"] {
-        prints(&format!("LD_PRELOAD={preload}:libwindow.so fabric window"), &["window: fresh"]);
-    }
+    prints("LD_PRELOAD=libwindow.so ummunotify run fabric window", &["window: fresh"]);
     prints("LD_PRELOAD=libwindow.so fabric window", &["window: stale"]);
 }
 
@@ -71,12 +70,9 @@ fn the_import_is_closed_at_exit() {
 }
 
 #[test]
-fn required_stops_the_job_and_off_stands_aside() {
-    for preload in [PRELOAD, "LD_PRELOAD=libummunotify-preload.so"] {
-        let required = format!("UMMUNOTIFY_CACHE=required FI_MR_CACHE_MONITOR=memhooks {preload}");
-        stops(&format!("{required} fabric changes"), "FI_MR_CACHE_MONITOR is set");
-        prints(&format!("UMMUNOTIFY_CACHE=off {preload} fabric changes"), &[STALE, "turned off"]);
-    }
+fn turned_off_the_preload_stands_aside() {
+    let output = over_soft_roce(&format!("UMMUNOTIFY_CACHE=off {PRELOAD} fabric changes"));
+    assert_eq!(output, format!("cached\n{STALE}"));
 }
 
 #[test]
@@ -87,47 +83,31 @@ fn required_stops_the_job_without_the_device_unless_nothing_is_cached() {
     stops(&format!("{required} fabric changes"), "modprobe");
     stops("UMMUNOTIFY_CACHE=required fabric-linked changes", "modprobe");
     assert_eq!(sh(&format!("{required} fabric-open tcp")), "");
-    assert_eq!(sh(&format!("{required} FI_MR_CACHE_MONITOR=disabled fabric-open verbs")), "");
 }
 
 #[test]
-fn a_provider_in_a_library_of_its_own_is_not_protected() {
+fn a_provider_that_we_have_never_heard_of_is_unknown() {
     let command = "FI_PROVIDER_PATH=$STAGE/providers ummunotify run fabric-open mock";
-    prints(command, &["NOT protected: libfabric", "the mock provider is a separate library"]);
+    prints(command, &["NOT protected: libfabric 2.1 mock is unknown"]);
 }
 
 #[test]
-fn libfabric_keeps_its_own_monitor_where_opx_could_be_chosen() {
-    let with_adapter =
-        |command| format!("touch /dev/hfi1_0; trap 'rm /dev/hfi1_0' EXIT; {command}");
-    prints(&with_adapter("ummunotify run fabric changes"), &[STALE, "NOT protected", "opx"]);
-    prints(&with_adapter("FI_PROVIDER=^opx ummunotify run fabric changes"), &[FRESH]);
+fn a_provider_in_a_library_of_its_own_finds_its_cache_off() {
+    let command =
+        |launcher| format!("FI_PROVIDER_PATH=$STAGE/providers {launcher} fabric-open mock");
+    prints(&command("FI_MR_CACHE_MAX_COUNT=7"), &["the provider may cache 7"]);
+    prints(&command("FI_MR_CACHE_MAX_COUNT=7 ummunotify run"), &["the provider may cache 0"]);
+    prints(&command("FI_MR_CACHE_MAX_COUNT=7 ummunotify run --keep-caches"), &["may cache 7"]);
 }
 
 #[test]
 fn two_private_copies_both_work() {
-    let command = |settings: &str, scene: &str| {
-        let plugins = format!("plugins local {scene} $STAGE/lib/fabric.so $STAGE/twin/fabric.so");
-        format!("LD_LIBRARY_PATH=$STAGE/twin {settings} ummunotify run {plugins}")
-    };
-    let output = prints(&command("", "changes"), &[&FRESH.repeat(2)]);
-    assert_eq!(output.matches("libfabric 2.1 (").count(), 2, "{output}");
-    // Without us the second copy caches nothing, so this scene only opens a domain.
-    let output = prints(&command("UMMUNOTIFY_CACHE=off", "glibc"), &["NOT protected"]);
-    assert_eq!(output.matches("glibc 2.").count(), 2, "{output}");
-}
-
-#[test]
-fn a_plugin_that_is_bound_past_us_is_not_protected() {
-    let command = "ummunotify run plugins deepbind changes $STAGE/lib/fabric.so";
-    prints(command, &[STALE, "NOT protected: libfabric", "RTLD_DEEPBIND"]);
-}
-
-#[test]
-fn a_library_that_only_dlsym_reaches_is_not_protected() {
-    prints(
-        "LD_PRELOAD=libfabric.so.1 ummunotify run bash -c :",
-        &["NOT protected: libfabric", "dlsym"],
+    let plugins = "plugins local changes $STAGE/lib/fabric.so $STAGE/twin/fabric.so";
+    let command = format!("LD_LIBRARY_PATH=$STAGE/twin ummunotify run {plugins}");
+    let output = prints(&command, &[&format!("cached\n{FRESH}").repeat(2)]);
+    assert!(
+        output.contains("libfabric 2.1 is watched") && !output.contains("uncached"),
+        "{output}"
     );
 }
 

@@ -1,15 +1,29 @@
 //! The C library, and unmodified libfabric, UCX and MPIs. The programs are in `vm-tests/c`.
 
+mod following;
 mod launcher;
 mod libfabric;
-mod mpi;
+pub mod mpi;
+mod settings;
+pub mod states;
 mod ucx;
+mod verbs;
 
 use serial_test::serial;
 use vm_tests::{process::sh, system::Module};
 
 pub const FRESH: &str = "raw munmap: fresh\nhole punch: fresh\n";
 pub const STALE: &str = "raw munmap: stale\nhole punch: stale\n";
+
+/// Runs the next command with a UCX that claims a release which does not exist yet.
+const FUTURE: &str = "LD_LIBRARY_PATH=$STAGE/future";
+
+/// Runs the next command as an ordinary user, who may use Soft-RoCE.
+const AS_NOBODY: &str =
+    "chmod a+rw /dev/infiniband/*; setpriv --reuid 65534 --regid 65534 --clear-groups";
+
+/// Starts a program, which must be named by its path, with the preload lost.
+const UNLOADED: &str = "start raw";
 
 /// Runs a command that must succeed, with the transports' settings for the guest's network.
 #[track_caller]
@@ -31,7 +45,7 @@ fn reports(path: &str) -> Vec<serde_json::Value> {
 }
 
 #[track_caller]
-fn prints(command: &str, wanted: &[&str]) -> String {
+pub fn prints(command: &str, wanted: &[&str]) -> String {
     let output = over_soft_roce(command);
     assert!(wanted.iter().all(|text| output.contains(text)), "`{command}` printed:\n{output}");
     output
@@ -86,11 +100,11 @@ fn the_libraries_export_only_their_own_symbols() {
     };
     assert_eq!(foreign("-D", "libummunotify.so"), "");
     assert_eq!(foreign("-g", "libummunotify.a"), "");
-    assert_eq!(
-        foreign("-D", "libummunotify-fabric.so"),
-        "fi_fabric fi_open ibv_reg_mr ibv_reg_mr_iova2"
-    );
-    assert_eq!(foreign("-D", "libummunotify-preload.so").split(' ').count(), 10);
+    let entry = std::fs::read_to_string("userspace/preload/entry.c").unwrap();
+    for name in foreign("-D", "libummunotify-preload.so").split(' ') {
+        assert!(entry.contains(name.trim_start_matches('P').trim_start_matches("MPI")), "{name}");
+    }
+    assert!(!sh("nm -Dj $STAGE/lib/libummunotify-fabric.so").contains("ummunotify_rs_"));
     let symbols = sh("nm -Dj --defined-only $STAGE/lib/libummunotify.so");
     let versioned = symbols.lines().filter(|name| name.contains("@@UMMUNOTIFY_0.1"));
     let archived = sh("nm -gj --defined-only $STAGE/lib/libummunotify.a");

@@ -3,13 +3,18 @@
 use super::*;
 use serde_json::Value;
 
-const MPIRUN: &str =
-    "LD_PRELOAD=libonce.so mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2 \
-                      --mca mpi_yield_when_idle 1";
-const PML_UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self";
-const BTL_UCT: &str = "--mca pml ob1 --mca btl self,uct --mca osc rdma";
+/// Open MPI's launcher takes the number of ranks next.
+pub const OPEN_MPI: &str =
+    "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -n";
+pub const PML_UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self";
+pub const BTL_UCT: &str = "--mca pml ob1 --mca btl self,uct --mca osc rdma";
 /// An MTL carries only two-sided messages, so the windows of this job go through UCX.
-const MTL_OFI: &str = "--mca pml cm --mca mtl ofi --mca btl self --mca osc ucx";
+pub const MTL_OFI: &str = "--mca pml cm --mca mtl ofi --mca btl self --mca osc ucx";
+pub const MPICH: &str = "mpiexec.mpich -launcher fork -n";
+
+pub fn open_mpi(options: &str) -> String {
+    format!("mpirun.openmpi {OPEN_MPI} 2 {options}")
+}
 
 /// Runs `program` under the launcher, and returns its output and the reports of ranks 0 and 1.
 fn protected(mpirun: &str, program: &str) -> (String, Vec<Value>) {
@@ -52,7 +57,7 @@ fn is_mended(mpirun: &str, program: &str, results: usize, cache: &str) -> Vec<Va
 
 #[test]
 fn open_mpi_over_ucx() {
-    let mpirun = format!("{MPIRUN} {PML_UCX}");
+    let mpirun = open_mpi(PML_UCX);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "UCX") {
         assert!(counts(&report, "UCX")["missed"].as_u64() >= Some(3), "{report:#}");
         assert!(counts(&report, "UCX")["missed_unmaps"].as_u64() >= Some(1), "{report:#}");
@@ -61,7 +66,7 @@ fn open_mpi_over_ucx() {
 
 #[test]
 fn open_mpi_over_its_own_cache() {
-    let mpirun = format!("{MPIRUN} {BTL_UCT}");
+    let mpirun = open_mpi(BTL_UCT);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "Open MPI") {
         assert!(counts(&report, "Open MPI")["missed"].as_u64() >= Some(3), "{report:#}");
     }
@@ -69,7 +74,7 @@ fn open_mpi_over_its_own_cache() {
 
 #[test]
 fn open_mpi_over_libfabric() {
-    let mpirun = format!("{MPIRUN} {MTL_OFI}");
+    let mpirun = open_mpi(MTL_OFI);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "libfabric") {
         assert_eq!(counts(&report, "libfabric")["missed"], Value::Null);
     }
@@ -77,32 +82,33 @@ fn open_mpi_over_libfabric() {
 
 #[test]
 fn mpich() {
-    is_mended(
-        "LD_PRELOAD=libonce.so mpiexec.mpich -launcher fork -n 2",
-        "mpi-mpich in-use two-sided one-sided",
-        4,
-        "UCX",
-    );
+    is_mended(&format!("{MPICH} 2"), "mpi-mpich in-use two-sided one-sided", 4, "UCX");
 }
 
 #[test]
 fn threads_over_ucx() {
-    is_mended(&format!("{MPIRUN} {PML_UCX}"), "mpi threads", 2, "UCX");
+    is_mended(&open_mpi(PML_UCX), "mpi threads", 2, "UCX");
+    is_mended(&format!("{FUTURE} {}", open_mpi(PML_UCX)), "mpi threads", 2, "UCX 1.99");
 }
 
 #[test]
 fn threads_over_open_mpis_own_cache() {
-    is_mended(&format!("{MPIRUN} {BTL_UCT}"), "mpi threads", 2, "Open MPI");
+    is_mended(&open_mpi(BTL_UCT), "mpi threads", 2, "Open MPI");
 }
 
 #[test]
 fn threads_over_libfabric() {
-    is_mended(&format!("{MPIRUN} {MTL_OFI}"), "mpi threads", 2, "libfabric");
+    is_mended(&open_mpi(MTL_OFI), "mpi threads", 2, "libfabric");
 }
 
 #[test]
 fn mpi4py() {
-    is_mended(&format!("{MPIRUN} {PML_UCX}"), "/usr/bin/python3 vm-tests/mpi.py", 4, "UCX");
+    is_mended(
+        &format!("LD_PRELOAD=libonce.so {}", open_mpi(PML_UCX)),
+        "/usr/bin/python3 vm-tests/mpi.py",
+        4,
+        "UCX",
+    );
 }
 
 #[test]
@@ -110,7 +116,7 @@ fn what_the_hooks_saw_or_a_pin_caused_is_not_counted_as_missed() {
     // Where write protection is reported, NUMA hinting adds changes that no hook could see.
     let missed = if vm_tests::is_offered("silent-protection") { "missed" } else { "missed_unmaps" };
     for (options, cache) in [(PML_UCX, "UCX"), (BTL_UCT, "Open MPI")] {
-        let (output, reports) = protected(&format!("{MPIRUN} {options}"), "mpi only-read munmap");
+        let (output, reports) = protected(&open_mpi(options), "mpi only-read munmap");
         assert_eq!(output.matches(": right").count(), 2, "{output}");
         for counts in reports.iter().map(|report| counts(report, cache)) {
             assert!(counts[missed] == 0 && counts["watched"].as_u64() > Some(2), "{counts}");
@@ -119,10 +125,25 @@ fn what_the_hooks_saw_or_a_pin_caused_is_not_counted_as_missed() {
 }
 
 #[test]
-fn the_libfabric_library_still_serves_open_mpi() {
-    let preload = "-x LD_PRELOAD=libummunotify-fabric.so -x UMMUNOTIFY_STATS=1";
-    let output = over_soft_roce(&format!("{MPIRUN} {MTL_OFI} {preload} mpi two-sided"));
+fn the_preload_serves_open_mpi_under_its_other_name_and_without_the_launcher() {
+    let command =
+        format!("{} -x LD_PRELOAD=libummunotify-fabric.so mpi two-sided", open_mpi(MTL_OFI));
+    let output = prints(&command, &["libfabric 2.1 is watched"]);
     assert_eq!(output.matches(": right").count(), 2, "{output}");
-    assert_eq!(output.matches("libfabric monitor: watches=").count(), 2, "{output}");
-    assert!(!output.contains("watches=0 "), "{output}");
+}
+
+/// `mpirun` must start one rank. `state` is that of the cache that each process uses.
+pub fn follows_a_spawn(mpirun: &str, program: &str, state: &str) {
+    prints(&format!("{mpirun} {program}"), &["WRONG"]);
+    let launcher = "ummunotify run --require --report /tmp/report";
+    let output = over_soft_roce(&format!("rm -f /tmp/report; {mpirun} {launcher} {program}"));
+    assert_eq!(output.matches(": right").count(), 2, "{output}");
+    let states = Vec::from_iter(reports("/tmp/report").iter().map(|it| it["state"].clone()));
+    assert_eq!(states, [state; 3], "{output}");
+}
+
+/// With or without us, Debian's MPICH cannot spawn, and its Open MPI crashes on several commands.
+#[test]
+fn spawned_workers_are_launched_as_their_parent_was() {
+    follows_a_spawn(&format!("mpirun.openmpi {OPEN_MPI} 1 {MTL_OFI}"), "mpi spawn", "watched");
 }

@@ -9,11 +9,37 @@ fn the_example_is_stale_without_us_and_fresh_with_us() {
 }
 
 #[test]
-fn a_future_release_gets_a_loud_refusal() {
-    let refusal = "NOT protected: UCX 1.99.9: this ummunotify knows only UCX 1.12 to";
-    prints("LD_LIBRARY_PATH=$STAGE/future ummunotify run rcache", &[refusal, "cached, stale"]);
-    let output = stops("LD_LIBRARY_PATH=$STAGE/future ummunotify run --require rcache", refusal);
-    assert!(!output.contains("stale"), "{output}");
+fn a_future_releases_cache_that_no_switch_turns_off_is_made_to_miss() {
+    let cause = "UCX 1.99.9 test is uncached: this ummunotify watches only UCX 1.12 to";
+    prints(&format!("{FUTURE} ummunotify run rcache"), &[cause, "uncached, fresh"]);
+    let output = stops(&format!("{FUTURE} ummunotify run --require rcache"), cause);
+    assert!(!output.contains(", fresh"), "{output}");
+    let replaced = "UCX 1.99.9 test is replaced (2 registered, 1 changed, 1 reused)";
+    prints(&format!("ACCESS=1 {FUTURE} ummunotify run --require rcache"), &[replaced]);
+}
+
+#[test]
+fn a_library_may_pin_from_its_own_cache() {
+    prints("ACCESS=1 ummunotify run --require rcache", &["cached, fresh", "test is watched"]);
+}
+
+#[test]
+fn a_region_beyond_user_space_stays_cached() {
+    let output =
+        "cached, stale\nummunotify: protected: UCX 1.18.1 test is watched (0 registered, 0 ";
+    assert!(sh("BEYOND=1 ummunotify run --require rcache").starts_with(output));
+}
+
+#[test]
+fn an_on_demand_region_stays_cached() {
+    let output = prints("ACCESS=65 ummunotify run --require rcache", &["0 changed, 0 missed"]);
+    assert!(output.starts_with("cached, stale"), "{output}");
+}
+
+#[test]
+fn where_ucx_cannot_create_its_cache_ours_takes_over() {
+    let output = prints("UCX_MEM_MMAP_HOOK_MODE=none ummunotify run ucp", &["is replaced"]);
+    assert!(!output.contains("WRONG") && !output.contains("is watched"), "{output}");
 }
 
 #[test]
@@ -24,15 +50,18 @@ fn two_private_copies_are_both_protected() {
     let output = prints(&format!("{settings} ummunotify run {plugins}"), &["protected: UCX"]);
     assert_eq!(output.matches("cached, fresh").count(), 2, "{output}");
     assert!(
-        output.contains("UCX 1.18.1 test (2 ") && output.contains("UCX 1.18.9 test (2 "),
+        output.contains("UCX 1.18.1 test is watched (2 ")
+            && output.contains("UCX 1.18.9 test is watched (2 "),
         "{output}"
     );
 }
 
 #[test]
-fn a_plugin_that_is_bound_past_us_is_not_protected() {
+fn a_plugin_that_is_bound_past_us_is_safe_unless_it_makes_its_own_cache() {
     let command = "ummunotify run plugins deepbind '' $STAGE/lib/rcache.so";
-    prints(command, &["cached, stale", "NOT protected: UCX", "RTLD_DEEPBIND"]);
+    prints(command, &["cached, stale", "NOT protected: the UCX cache of", "RTLD_DEEPBIND"]);
+    let output = over_soft_roce("ABRUPTLY=1 ummunotify run plugins deepbind '' $STAGE/lib/ucp.so");
+    assert_eq!(output.matches(": right").count(), 2, "{output}");
 }
 
 #[test]
@@ -44,7 +73,7 @@ fn a_forked_child_can_have_a_cache_of_its_own() {
 #[serial]
 fn a_region_that_the_device_refuses_is_not_kept() {
     let _module = Module::with("max_regions=0");
-    prints("ummunotify run rcache", &["uncached, fresh", "3 left uncached"]);
+    prints("ummunotify run rcache", &["uncached, fresh", "is uncached", "max_user_regions"]);
 }
 
 #[test]

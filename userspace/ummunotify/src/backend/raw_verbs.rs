@@ -15,7 +15,8 @@ use std::{
 pub const RELAXED_ORDERING: u32 = 1 << 20;
 
 /// The `IBV_ACCESS_` bits. Local reading needs none, and any remote change needs local writing.
-pub(super) fn flags(access: Access) -> u32 {
+#[doc(hidden)]
+pub fn flags(access: Access) -> u32 {
     let writes = Access::WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
     [(writes, 1), (Access::REMOTE_WRITE, 2), (Access::REMOTE_READ, 4), (Access::REMOTE_ATOMIC, 8)]
         .into_iter()

@@ -104,13 +104,21 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         entry.map(Handle::new)
     }
 
+    /// Does what a get would have to do first, so that [`quick_hit`](Self::quick_hit) works again.
+    #[doc(hidden)]
+    #[inline]
+    pub fn catch_up(&self) -> Result<()> {
+        self.shared.fork.check()?;
+        self.shared.catch_up()
+    }
+
     #[inline]
     fn prepare(&self, range: &Range<usize>) -> Result<()> {
-        self.shared.fork.check()?;
+        self.catch_up()?;
         if range.is_empty() {
             return Err(Error::BadRange(range.clone()));
         }
-        self.shared.catch_up()
+        Ok(())
     }
 
     /// # Safety

@@ -22,7 +22,7 @@ mod want;
 
 pub use builder::Builder;
 pub use handle::{AnyThread, Handle, LocalHandle, OneThread, Sharing};
-pub use settings::{check_environment, switch_from_environment, Policy};
+pub use settings::{check_environment, is_on, switch_from_environment, Policy};
 pub use stats::{Invalidations, Stats};
 
 use crate::{Backend, Error, Monitor, Reaper, Result};

@@ -21,6 +21,12 @@ impl Policy {
     pub fn from_environment() -> Result<Self> {
         Ok(policy_variable()?.map_or(Self::Auto, |(policy, _)| policy))
     }
+
+    /// Reads a value of that variable, without allocating.
+    #[doc(hidden)]
+    pub fn parse(value: &[u8]) -> Option<Self> {
+        parse_word(value, policy)
+    }
 }
 
 /// A value, and the variable or builder method that it came from.
@@ -84,6 +90,25 @@ pub fn switch_from_environment(name: &'static str) -> Result<bool> {
     Ok(variable(name, SWITCH, switch)?.is_some_and(|(on, _)| on))
 }
 
+/// Whether a switch with this value is on. It does not allocate.
+#[doc(hidden)]
+pub fn is_on(value: &[u8]) -> bool {
+    parse_word(value, switch) == Some(true)
+}
+
+fn parse_word<T>(value: &[u8], parse: fn(&str) -> Option<T>) -> Option<T> {
+    let (word, mut room) = (bare(std::str::from_utf8(value).ok()?), [0; 16]);
+    let room = room.get_mut(..word.len())?;
+    room.copy_from_slice(word.as_bytes());
+    room.make_ascii_lowercase();
+    parse(std::str::from_utf8(room).ok()?)
+}
+
+/// A value without the spaces and quotes that people leave around it.
+fn bare(value: &str) -> &str {
+    value.trim().trim_matches(['"', '\''])
+}
+
 /// Asking for counts in the wrong words must not stop a job.
 fn stats_variable() -> Sourced<bool> {
     variable(STATS, SWITCH, switch).unwrap_or_else(|error| {
@@ -98,7 +123,7 @@ fn variable<T>(
     parse: fn(&str) -> Option<T>,
 ) -> Result<Sourced<T>> {
     let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
-    match value.trim().trim_matches(['"', '\'']).to_lowercase().as_str() {
+    match bare(&value).to_lowercase().as_str() {
         "" => Ok(None),
         text => match parse(text) {
             Some(parsed) => Ok(Some((parsed, name))),

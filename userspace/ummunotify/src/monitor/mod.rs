@@ -217,8 +217,9 @@ impl Monitor {
     }
 
     /// The counter, if the callbacks for all of its events have returned.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn handled_counter(&self) -> Option<u64> {
+    pub fn handled_counter(&self) -> Option<u64> {
         let counter = self.counter();
         (counter.wrapping_add(1) == self.handled.word().load(Ordering::Acquire)).then_some(counter)
     }
@@ -231,8 +232,9 @@ impl Monitor {
     }
 
     /// It stays in place when the monitor moves.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn counter_word(&self) -> &AtomicU64 {
+    pub fn counter_word(&self) -> &AtomicU64 {
         // SAFETY: `device` keeps it valid, by the contract of its trait.
         unsafe { self.counter.as_ref() }
     }

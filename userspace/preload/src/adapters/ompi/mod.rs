@@ -1,0 +1,172 @@
+//! Watches Open MPI's own registration cache, `rcache/grdma`. Its own hooks stay on.
+//!
+//! We wrap each cache as it is created. A component in a library of its own does that through
+//! `mca_rcache_base_module_create`. One that is built into libopen-pal makes the same call, but
+//! `-Bsymbolic-functions` would hide it, so we also take over grdma's constructor.
+
+mod cache;
+mod ffi;
+
+use crate::{
+    claims::{Claim, Fate},
+    host::{is_active, politely, uncancelled, Caller, Object, Scope, Symbol},
+    switches::{self, Question, Value},
+};
+use cache::Cache;
+use ffi::*;
+use std::{
+    ffi::{c_char, c_void, CStr},
+    ptr,
+    sync::{
+        atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+        OnceLock,
+    },
+};
+use ummunotify_stacks::{verdict, OPEN_MPI};
+
+/// grdma's own constructor, once we have replaced it.
+static REAL_INIT: OnceLock<Init> = OnceLock::new();
+
+/// A copy of libopen-pal.
+struct Opal {
+    object: Object,
+    name: String,
+    /// What watching its caches needs, or why we cannot.
+    has_threads: Result<&'static AtomicBool, String>,
+}
+
+impl Opal {
+    fn new(object: Object) -> Self {
+        // SAFETY: It is an array that holds a string.
+        let text = |symbol: Symbol| unsafe { CStr::from_ptr(symbol.cast()) }.to_string_lossy();
+        let version = object.symbol(c"opal_version_string").map(text);
+        let version = version.unwrap_or("of an unknown version".into());
+        let has_threads = OPEN_MPI.check(&version).and_then(|_| {
+            take_over_the_constructor(&object)?;
+            let flag = object.symbol(c"opal_uses_threads").ok_or("it lacks opal_uses_threads")?;
+            // SAFETY: It is a `bool`, in a library that we keep loaded.
+            Ok(unsafe { flag.cast() })
+        });
+        Self { name: format!("Open MPI {version} rcache"), object, has_threads }
+    }
+
+    fn decide(&self, declined_by: Option<&str>) -> Fate {
+        let fate = Fate::decide(declined_by, self.has_threads.as_ref().err().map(String::as_str));
+        Claim::new(&OPEN_MPI, &self.object, &self.name, fate.clone()).make();
+        fate
+    }
+
+    /// `opal_leave_pinned` and `opal_leave_pinned_pipeline`, either of which turns the cache on.
+    fn settings(&self) -> Option<(&'static AtomicI32, &'static AtomicBool)> {
+        let find = |name| self.object.symbol(name);
+        // SAFETY: They are an `int` and a `bool` in every release, in a library that we keep loaded.
+        unsafe {
+            Some((find(c"opal_leave_pinned")?.cast(), find(c"opal_leave_pinned_pipeline")?.cast()))
+        }
+    }
+
+    /// Decides again, now that Open MPI has read its files too, some of which win over any variable.
+    fn settle(&self) -> Fate {
+        let settings = self.settings();
+        let is_off =
+            settings.is_some_and(|(on, piped)| on.load(Relaxed) == 0 && !piped.load(Relaxed));
+        let fate = match Claim::of(&OPEN_MPI, &self.object).map(|claim| &claim.fate) {
+            Some(fate) if !fate.is_on() && is_off => return fate.clone(),
+            _ => self.decide(is_off.then_some("mpi_leave_pinned")),
+        };
+        if let Some((on, piped)) = settings.filter(|_| !fate.is_on()) {
+            on.store(0, Relaxed);
+            piped.store(false, Relaxed);
+        }
+        fate
+    }
+
+    /// Calls `create`, with our resources in place of the user's if the cache is to be watched.
+    ///
+    /// # Safety
+    ///
+    /// `resources` must be valid for a grdma cache, and `create` must return its module or null.
+    unsafe fn create(
+        &self,
+        resources: *mut Resources,
+        create: impl FnOnce(*mut Resources) -> *mut Module,
+    ) -> *mut Module {
+        let fate = politely(|| self.settle());
+        let (Fate::Watched, Ok(has_threads)) = (&fate, &self.has_threads) else {
+            if fate.is_on() {
+                politely(|| fate.announce(&self.name));
+            }
+            return create(resources);
+        };
+        // SAFETY: The release is one whose layout we know.
+        let real = unsafe { *resources };
+        if Cache::has_wrapped(&real) {
+            return create(resources);
+        }
+        let watched = Cache::create(&self.name, real, has_threads, |mut ours| create(&mut ours));
+        watched.unwrap_or_else(|(module, reason)| {
+            politely(|| verdict::unknown(&self.name, &reason));
+            module
+        })
+    }
+}
+
+pub(super) fn answer(question: &Question) -> Value {
+    question.answer(&Opal::new(question.asker.clone()).decide(switches::declined_by(&OPEN_MPI)))
+}
+
+fn take_over_the_constructor(opal: &Object) -> Result<(), String> {
+    static FIRST: OnceLock<usize> = OnceLock::new();
+    if *FIRST.get_or_init(|| opal.span.start) != opal.span.start {
+        return Err("it is a second copy of Open MPI in this process".into());
+    }
+    let Some(component) = opal.symbol(c"mca_rcache_grdma_component") else { return Ok(()) };
+    // SAFETY: That is its layout in this release. We are called as Open MPI starts, on one thread.
+    let component = unsafe { &mut *component.cast::<*mut Component>() };
+    let real = component.init.filter(|_| component.name.starts_with(b"grdma\0"));
+    if REAL_INIT.set(real.ok_or("its grdma component has an unknown layout")?).is_ok() {
+        component.init = Some(init);
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// Only for Open MPI to call, as grdma's constructor.
+unsafe extern "C" fn init(resources: *mut Resources) -> *mut Module {
+    let Some(&real) = REAL_INIT.get() else { return ptr::null_mut() };
+    let Some(opal) = politely(|| Object::holding(real as usize).map(Opal::new)) else {
+        return ptr::null_mut();
+    };
+    // SAFETY: These are grdma's resources, and its constructor.
+    uncancelled(|| unsafe { opal.create(resources, |resources| real(resources)) })
+}
+
+/// # Safety
+///
+/// As for Open MPI's.
+#[no_mangle]
+unsafe extern "C" fn ummunotify_rs_mca_rcache_base_module_create(
+    name: *const c_char,
+    data: *mut c_void,
+    resources: *mut Resources,
+    caller: Caller,
+) -> *mut Module {
+    let real = politely(|| Scope::of(caller).real(c"mca_rcache_base_module_create", None));
+    let Some(real) = real else { return ptr::null_mut() };
+    let opal = politely(|| Object::holding(real.address()).filter(|_| is_active()).map(Opal::new));
+    // SAFETY: That is its type, and we pass on what our caller gave us, or resources that wrap it.
+    let create = |resources| unsafe { real.cast::<Create>()(name, data, resources) };
+    // SAFETY: Open MPI, too, takes it for a string.
+    uncancelled(|| match (opal, unsafe { CStr::from_ptr(name) }.to_bytes()) {
+        // SAFETY: They are the resources of a grdma cache.
+        (Some(opal), b"grdma") => unsafe { opal.create(resources, create) },
+        // These hold only a GPU's memory.
+        (None, _) | (_, b"gpusm" | b"rgpusm") => create(resources),
+        (Some(opal), other) => {
+            let name = format!("{} {}", opal.name, String::from_utf8_lossy(other));
+            politely(|| verdict::unknown(&name, "we know only the grdma kind of cache"));
+            create(resources)
+        }
+    })
+}

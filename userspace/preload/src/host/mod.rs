@@ -1,0 +1,48 @@
+//! The process that we were loaded into: its loader, and our manners towards it.
+
+pub(crate) mod bindings;
+mod loader;
+mod object;
+
+pub(crate) use loader::{callers, Caller, Handle, Next, PerCaller, Scope, Symbol};
+use nix::errno::Errno;
+pub(crate) use object::Object;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+pub(crate) use ummunotify::uncancelled;
+use ummunotify::Policy;
+use ummunotify_stacks::{environment, verdict::job};
+
+/// Runs our own work so that the program notices nothing of it. `errno` is kept, and a
+/// `pthread_cancel` is put off, since it would unwind through Rust frames and abort.
+pub(crate) fn politely<R>(work: impl FnOnce() -> R) -> R {
+    uncancelled(|| keeping_errno(work))
+}
+
+pub(crate) fn keeping_errno<R>(work: impl FnOnce() -> R) -> R {
+    let errno = Errno::last_raw();
+    let result = work();
+    Errno::set_raw(errno);
+    result
+}
+
+/// Nothing here panics with a lock held, and a panic would end the process.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether we are to do anything. We are not under `UMMUNOTIFY_CACHE=off`, or behind another copy.
+pub(crate) fn is_active() -> bool {
+    static IS_ACTIVE: OnceLock<bool> = OnceLock::new();
+    *IS_ACTIVE.get_or_init(|| {
+        let policy = Policy::from_environment()
+            .inspect_err(|error| job::warn(&format!("{error}: taking it as auto")));
+        let is_a_copy = |object: &Object| environment::is_a_preload(object.name().to_bytes());
+        let first = Object::all().into_iter().find(is_a_copy);
+        !matches!(policy, Ok(Policy::Off)) && first.is_none_or(|first| first.is_ours())
+    })
+}
+
+/// Whether the user has chosen to leave on the caches that we cannot watch.
+pub(crate) fn keeps_caches() -> bool {
+    ummunotify::switch_from_environment(environment::KEEP).unwrap_or(false)
+}

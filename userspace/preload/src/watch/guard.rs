@@ -1,0 +1,126 @@
+//! What keeps one foreign cache from serving a stale registration.
+
+use super::{
+    table::{Id, Table},
+    HookLog, Watcher,
+};
+use smallvec::SmallVec;
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering},
+};
+use ummunotify::{Error, ForkWord, Result};
+use ummunotify_stacks::verdict::{self, Counts};
+
+/// A registration that its cache must drop.
+pub(crate) struct Stale {
+    id: Id,
+    pub(crate) range: Range<usize>,
+}
+
+pub(crate) type StaleList = SmallVec<[Stale; 2]>;
+
+/// There is one for each cache, and it is never freed.
+pub(crate) struct Guard {
+    counter: &'static AtomicU64,
+    /// One more than a value of the counter at which this cache had nothing stale, or else 0. One
+    /// comparison thus covers a change, a registration that is marked, and a fork.
+    clean_at: ForkWord,
+    pub(super) watcher: &'static Watcher,
+    /// Its place in the table's ledgers.
+    pub(super) index: usize,
+    name: String,
+    pub(super) counts: &'static Counts,
+    pub(super) hooks: Option<&'static HookLog>,
+}
+
+impl Guard {
+    /// Starts to guard the cache `name`, which must be empty. `hooks` has what its own hooks see.
+    pub(crate) fn new(name: &str, hooks: Option<&'static HookLog>) -> Result<&'static Self> {
+        let watcher = Watcher::open()?;
+        let counts = hooks.map_or_else(Counts::default, |_| Counts::beside_hooks());
+        Self::on(watcher, name, verdict::watched(name, counts), hooks)
+    }
+
+    pub(super) fn on(
+        watcher: &'static Watcher,
+        name: &str,
+        counts: &'static Counts,
+        hooks: Option<&'static HookLog>,
+    ) -> Result<&'static Self> {
+        let (clean_at, ledgers) = (ForkWord::new()?, &mut watcher.table()?.ledgers);
+        let (counter, index, name) = (watcher.monitor.counter_word(), ledgers.len(), name.into());
+        ledgers.push(Default::default());
+        Ok(Box::leak(Box::new(Self { counter, clean_at, watcher, index, name, counts, hooks })))
+    }
+
+    /// Whether it can guard another cache called `name`, once its own has gone.
+    pub(crate) fn suits(&self, name: &str) -> bool {
+        self.name == name && !self.is_inherited()
+    }
+
+    /// Whether this is a forked child, where it knows nothing.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.watcher.monitor.check_process().is_err()
+    }
+
+    /// Whether every registration is known to be fresh. This runs on every hit.
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        let counter = self.counter.load(Ordering::Relaxed);
+        counter.wrapping_add(1) == self.clean_at.word().load(Ordering::Acquire)
+    }
+
+    pub(super) fn close(&self) {
+        self.clean_at.word().store(0, Ordering::Release);
+    }
+
+    /// Lets hits through again if nothing is stale. Returns whether nothing is.
+    pub(super) fn reopen(&self, table: &mut Table) -> bool {
+        let is_clean = table.ledger(self).stale.is_empty();
+        if let Some(counter) = self.watcher.monitor.handled_counter().filter(|_| is_clean) {
+            self.clean_at.word().store(counter + 1, Ordering::Release);
+        }
+        is_clean
+    }
+
+    /// Drains, and returns whether every registration is fresh. Another cache's do not matter.
+    pub(crate) fn is_fresh(&self) -> bool {
+        self.watcher.drained().is_ok_and(|mut table| self.reopen(&mut table))
+    }
+
+    /// Drains, and returns what is stale. It fails if we can no longer know, as in a forked child.
+    pub(crate) fn stale(&self) -> Result<StaleList> {
+        let table = &mut *self.watcher.drained()?;
+        self.reopen(table);
+        let describe = |at: usize| {
+            let id = *table.ledger(self).stale.get(at)?;
+            table.get(id).map(|watch| Stale { id, range: watch.range.clone() })
+        };
+        Ok((0..).map_while(describe).collect())
+    }
+
+    /// Ends the watches of what the cache has now been told of, unless they have ended already.
+    pub(crate) fn retire(&self, told: &[Stale]) {
+        if let Ok(table) = &mut self.watcher.table() {
+            told.iter().for_each(|stale| table.remove(stale.id));
+            self.reopen(table);
+        }
+    }
+
+    /// Ends every watch, once the cache has gone.
+    pub(crate) fn clear(&self) {
+        if let Ok(table) = &mut self.watcher.table() {
+            let all = Vec::from_iter(table.ledger(self).by_key.values().copied());
+            all.into_iter().for_each(|id| table.remove(id));
+        }
+    }
+
+    pub(super) fn note_refusal(&self, error: &Error) {
+        self.counts.note_watch(false);
+        if !self.counts.has_watched() {
+            verdict::uncached(&self.name, &error.to_string());
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The latest ranges that a transport's own hooks have seen, to tell which changes they missed.
+//!
+//! The hooks run inside `munmap` and `free`, so recording takes no lock and allocates nothing.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
+
+const SLOTS: u64 = 256;
+
+/// A position in the log.
+pub(crate) type Moment = u64;
+
+pub(crate) struct HookLog {
+    ranges: [[AtomicUsize; 2]; SLOTS as usize],
+    now: AtomicU64,
+    /// No call of a hook before this moment is for a change that we have yet to hear of.
+    settled: AtomicU64,
+}
+
+impl HookLog {
+    pub(crate) const fn new() -> Self {
+        let ranges = [const { [const { AtomicUsize::new(0) }; 2] }; SLOTS as usize];
+        Self { ranges, now: AtomicU64::new(0), settled: AtomicU64::new(0) }
+    }
+
+    pub(super) fn now(&self) -> Moment {
+        self.now.load(Relaxed)
+    }
+
+    /// Records that the hooks have seen `range` go.
+    pub(crate) fn note(&self, range: Range<usize>) {
+        self.record(range, super::Watcher::get().is_some_and(|it| !it.monitor.changed()));
+    }
+
+    /// `is_quiet` says that no event is waiting.
+    fn record(&self, range: Range<usize>, is_quiet: bool) {
+        let moment = self.now.fetch_add(1, Relaxed);
+        let [start, end] = &self.ranges[(moment % SLOTS) as usize];
+        start.store(range.start, Relaxed);
+        end.store(range.end, Relaxed);
+        if is_quiet {
+            self.settled.store(moment, Relaxed);
+        }
+    }
+
+    /// Whether the hooks surely saw nothing of `range` after `since`. It is false if we cannot tell.
+    pub(super) fn missed(&self, range: &Range<usize>, since: Moment) -> bool {
+        let now = self.now();
+        let oldest = now.saturating_sub(SLOTS);
+        let overlaps = |moment: Moment| {
+            let [start, end] = &self.ranges[(moment % SLOTS) as usize];
+            start.load(Relaxed) < range.end && range.start < end.load(Relaxed)
+        };
+        since.max(self.settled.load(Relaxed)) >= oldest && !(since.max(oldest)..now).any(overlaps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_calls_after_the_watch_began_count() {
+        let log = HookLog::new();
+        log.record(0..10, true);
+        assert!(
+            !log.missed(&(5..6), 0) && log.missed(&(5..6), log.now()) && log.missed(&(10..20), 0)
+        );
+    }
+
+    #[test]
+    fn a_log_that_overflows_while_an_event_waits_claims_nothing() {
+        let log = HookLog::new();
+        (0..1000).for_each(|_| log.record(0..1, true));
+        assert!(log.missed(&(5..6), 0));
+        (0..1000).for_each(|_| log.record(0..1, false));
+        assert!(!log.missed(&(5..6), 0));
+    }
+}

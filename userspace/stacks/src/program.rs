@@ -1,0 +1,155 @@
+//! What a program would do with the preload.
+//!
+//! The preload asks this on the way to `exec`, so nothing here allocates or needs much stack.
+
+use elf::{
+    abi::{EI_NIDENT, PT_INTERP},
+    endian::AnyEndian,
+    file::{parse_ident, Class, FileHeader},
+    segment::SegmentTable,
+};
+use memchr::memmem;
+use nix::{
+    fcntl::{open, OFlag},
+    sys::{
+        stat::{stat, Mode},
+        uio::pread,
+    },
+    unistd::{getgid, getuid},
+};
+use std::{ffi::CStr, os::fd::OwnedFd, ptr};
+
+/// The kernel follows no more scripts to their interpreters.
+const MOST_SCRIPTS: usize = 5;
+
+const MACHINE: u16 =
+    if cfg!(target_arch = "aarch64") { elf::abi::EM_AARCH64 } else { elf::abi::EM_X86_64 };
+
+/// What becomes of the preload in a program.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reception {
+    /// It is loaded, or the program cannot start anyway.
+    Loads,
+    /// It is passed over in silence. This says why, and what to do about it.
+    Ignores(&'static str),
+    /// The loader would complain, or refuse to start the program. This says why, and what to do.
+    Refuses(&'static str),
+}
+
+impl Reception {
+    /// What the program at `path` would do.
+    pub fn of(path: &CStr) -> Self {
+        let mut name = [0; 256];
+        let mut path = path;
+        for _ in 0..MOST_SCRIPTS {
+            let mut head = [0; 256];
+            let file = open_to_read(path);
+            let head = file.as_ref().map_or(&[][..], |file| read_at(file, 0, &mut head));
+            let Some(line) = head.strip_prefix(b"#!") else {
+                let is_loader = || {
+                    let name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
+                    name.is_some_and(|name| name.starts_with(b"ld") && name.contains(&b'.'))
+                };
+                let of_file = file.and_then(|file| of_elf(&file, head, is_loader()));
+                return of_file.or_else(|| gains_privilege(path)).unwrap_or(Self::Loads);
+            };
+            let word = line.split(u8::is_ascii_whitespace).find(|word| !word.is_empty());
+            let word = word.unwrap_or_default();
+            name.fill(0);
+            name[..word.len()].copy_from_slice(word);
+            path = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        }
+        Self::Loads
+    }
+
+    /// Why the preload is not loaded, if it is not.
+    pub fn reason(self) -> Option<&'static str> {
+        match self {
+            Self::Loads => None,
+            Self::Ignores(reason) | Self::Refuses(reason) => Some(reason),
+        }
+    }
+}
+
+/// A path may name a pipe, on which neither call may wait.
+fn open_to_read(path: &CStr) -> Option<OwnedFd> {
+    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    open(path, flags, Mode::empty()).ok()
+}
+
+fn read_at<'a>(file: &OwnedFd, offset: u64, buffer: &'a mut [u8]) -> &'a [u8] {
+    let len = pread(file, buffer, offset as i64).unwrap_or(0);
+    &buffer[..len]
+}
+
+fn gains_privilege(path: &CStr) -> Option<Reception> {
+    let about = stat(path).ok()?;
+    let gains_user = about.st_mode & libc::S_ISUID != 0 && about.st_uid != getuid().as_raw();
+    let gains_group = about.st_mode & libc::S_ISGID != 0 && about.st_gid != getgid().as_raw();
+    if gains_user || gains_group {
+        return Some(Reception::Ignores(
+            "it is set-user-ID or set-group-ID, so the loader ignores preloads: run a copy without \
+             that bit",
+        ));
+    }
+    let attribute = c"security.capability".as_ptr();
+    // SAFETY: Both are strings, and with a size of 0 it only returns the length.
+    let has_capability = || unsafe { libc::getxattr(path.as_ptr(), attribute, ptr::null_mut(), 0) };
+    (!getuid().is_root() && has_capability() > 0).then_some(Reception::Ignores(
+        "it has a file capability, so the loader ignores preloads: remove that with `setcap -r`, \
+         and raise the memlock limit instead",
+    ))
+}
+
+/// Returns `None` if nothing in the file stands in the way.
+fn of_elf(file: &OwnedFd, head: &[u8], is_loader: bool) -> Option<Reception> {
+    let ident = parse_ident::<AnyEndian>(head.get(..EI_NIDENT)?).ok()?;
+    let header = FileHeader::parse_tail(ident, &head[EI_NIDENT..]).ok()?;
+    let mut buffer = [0; 2048];
+    let table = read_at(file, header.e_phoff, &mut buffer);
+    let segments = SegmentTable::new(header.endianness, header.class, table);
+    let loader = segments.iter().take(header.e_phnum.into()).find(|it| it.p_type == PT_INTERP);
+    let loader = match loader {
+        Some(segment) => {
+            let path = CStr::from_bytes_until_nul(read_at(file, segment.p_offset, &mut buffer));
+            &open_to_read(path.ok()?)?
+        }
+        None if is_loader => file,
+        None => {
+            return Some(Reception::Ignores(
+                "it is linked statically, so nothing can be preloaded: link it dynamically",
+            ))
+        }
+    };
+    if header.class != Class::ELF64 || header.e_machine != MACHINE {
+        return Some(Reception::Refuses(
+            "it is a 32-bit program, or one for another processor: build it for this one",
+        ));
+    }
+    (!can_load_us(loader, &mut buffer)).then_some(Reception::Refuses(
+        "its C library is not glibc 2.34 or later, which the preload needs: use a newer one",
+    ))
+}
+
+/// glibc's loader names its symbol versions in its first pages.
+fn can_load_us(loader: &OwnedFd, buffer: &mut [u8; 2048]) -> bool {
+    // SAFETY: It returns a static string.
+    let ours = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
+    // On an older glibc, we were built for that one.
+    let is_old = ours.to_str().ok().and_then(crate::series_of).is_some_and(|ours| ours < (2, 34));
+    let version: &[u8] = if is_old { b"GLIBC_PRIVATE\0" } else { b"GLIBC_2.34\0" };
+    (0..8).any(|step| memmem::find(read_at(loader, step * 2000, buffer), version).is_some())
+}
+
+/// Whether the file at `path` names MPI or a transport, as one does that links against either.
+pub fn may_use_a_transport(path: &CStr) -> bool {
+    const NAMES: [&str; 6] = ["MPI_Init", "libmpi", "libucp", "ucp_rcache", "libfabric", "ibverbs"];
+    const STEP: usize = 4080;
+    let (Some(file), mut buffer) = (open_to_read(path), [0; STEP + 16]) else { return false };
+    let mut holds_one = |offset| {
+        let bytes = read_at(&file, offset, &mut buffer);
+        let is_there = |name: &&str| memmem::find(bytes, name.as_bytes()).is_some();
+        (!bytes.is_empty()).then(|| NAMES.iter().any(is_there))
+    };
+    (0..).step_by(STEP).map_while(&mut holds_one).any(|holds| holds)
+}

@@ -1,0 +1,78 @@
+//! What happened to one cache's registrations.
+
+use serde::Serialize;
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+/// The counts of one cache, under their names in the report.
+#[derive(Default, Serialize)]
+pub struct Counts {
+    watched: AtomicU64,
+    /// Registrations that the device would not watch, and that were therefore not kept.
+    refused: AtomicU64,
+    changed: AtomicU64,
+    /// The changes that the transport's own hooks did not see, or `None` if we cannot tell.
+    missed: Option<AtomicU64>,
+    /// Those of them that removed a mapping, which leaves no doubt that the pages had gone.
+    missed_unmaps: Option<AtomicU64>,
+    /// The requests that needed no pin, or `None` if the cache is not ours.
+    reused: Option<AtomicU64>,
+}
+
+impl Counts {
+    /// For a cache whose own hooks stay on.
+    pub fn beside_hooks() -> Self {
+        Self { missed: Some(0.into()), missed_unmaps: Some(0.into()), ..Self::default() }
+    }
+
+    /// For a cache of ours.
+    pub fn of_our_cache() -> Self {
+        Self { reused: Some(0.into()), ..Self::default() }
+    }
+
+    /// Counts a registration.
+    pub fn note_watch(&self, is_watched: bool) {
+        if is_watched { &self.watched } else { &self.refused }.fetch_add(1, Relaxed);
+    }
+
+    /// Counts a change to a registration's pages.
+    pub fn note_change(&self, is_missed: bool, is_unmap: bool) {
+        self.changed.fetch_add(1, Relaxed);
+        if let (true, Some(missed), Some(unmaps)) = (is_missed, &self.missed, &self.missed_unmaps) {
+            missed.fetch_add(1, Relaxed);
+            unmaps.fetch_add(is_unmap.into(), Relaxed);
+        }
+    }
+
+    /// Adds what a cache of ours has done.
+    pub fn add(&self, stats: &ummunotify::Stats) {
+        let changes = stats.invalidations;
+        self.watched.fetch_add(stats.registrations.saturating_sub(stats.refused_watches), Relaxed);
+        self.refused.fetch_add(stats.refused_watches, Relaxed);
+        self.changed.fetch_add(changes.unmapped + changes.replaced, Relaxed);
+        self.reused.iter().for_each(|reused| _ = reused.fetch_add(stats.hits, Relaxed));
+    }
+
+    /// Whether any registration has been watched.
+    pub fn has_watched(&self) -> bool {
+        self.watched.load(Relaxed) > 0
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} registered, {:?} changed", self.watched, self.changed)?;
+        if let Some(missed) = &self.missed {
+            write!(f, ", {missed:?} missed by its own hooks")?;
+        }
+        if let Some(reused) = &self.reused {
+            write!(f, ", {reused:?} reused")?;
+        }
+        match self.refused.load(Relaxed) {
+            0 => Ok(()),
+            refused => write!(f, ", {refused} not kept, since the device would not watch them"),
+        }
+    }
+}

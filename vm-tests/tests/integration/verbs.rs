@@ -1,0 +1,56 @@
+//! The pins that go through libibverbs: our cache under them, tools that wrap them, and strangers.
+
+use super::*;
+
+#[test]
+fn overlapping_transfers_get_keys_of_their_own_and_are_cached() {
+    let wanted = "overlaps: the same keys, and new keys after a change";
+    prints("ummunotify run --require fabric-static overlaps", &[wanted, "is replaced"]);
+}
+
+#[test]
+fn what_our_cache_keeps_never_makes_a_pin_fail() {
+    prints(
+        &format!("ulimit -l 8192; {AS_NOBODY} ummunotify run fabric-static crowds"),
+        &["every pin fitted"],
+    );
+}
+
+#[test]
+fn a_tool_that_wraps_libibverbs_can_stand_before_us_or_behind() {
+    for preloads in ["libtool.so:$LD_PRELOAD", "$LD_PRELOAD:libtool.so"] {
+        for (before, program, state) in [
+            ("", "ucp", "is watched"),
+            (FUTURE, "ucp", "is replaced"),
+            ("", "fabric changes", "is watched"),
+            ("", "fabric-static changes", "is replaced"),
+        ] {
+            let script = format!(
+                "LD_PRELOAD=$(echo {preloads} | sed s,libtool,$STAGE/lib/libtool,) exec {program}"
+            );
+            let output =
+                prints(&format!("{before} ummunotify run --require sh -c '{script}'"), &[state]);
+            assert!(
+                ["WRONG", "stale", "uncached"].iter().all(|it| !output.contains(it)),
+                "{output}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_strangers_pin_is_seen_whichever_way_it_goes() {
+    for way in ["plain", "iova", "dlsym", "rereg", "io_uring"] {
+        prints(
+            &format!("{AS_NOBODY} ummunotify run pinner {way}"),
+            &["done", "NOT protected: ", "pinner is unknown"],
+        );
+    }
+    prints("ummunotify run pinner none", &["nothing to protect"]);
+    prints("pinner install", &["linked statically"]);
+}
+
+#[test]
+fn a_program_that_uses_our_own_cache_is_no_stranger() {
+    assert!(!sh("ummunotify run vm-tests cache::verbs::").contains("NOT protected"));
+}
