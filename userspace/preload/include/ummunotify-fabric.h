@@ -10,8 +10,8 @@ extern "C" {
 /**
  * Makes libfabric's registration caches use the kernel monitor. Call it before opening a domain.
  *
- * Returns 0, or a negative errno value after printing the reason and leaving libfabric as it
- * was. Later calls repeat the result in silence.
+ * Returns 0 if registrations will be fresh and cached. Otherwise it prints why they will not, and
+ * returns a negative errno value. Later calls repeat the result in silence.
  */
 int ummunotify_fabric_install(void);
 

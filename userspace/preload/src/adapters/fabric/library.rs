@@ -12,10 +12,13 @@ use crate::{
 };
 use std::{
     ffi::{c_char, c_int, c_void, CStr},
+    path::Path,
     ptr,
     sync::{Mutex, OnceLock},
 };
-use ummunotify_stacks::{libfabric_version, Series, LIBFABRIC};
+use ummunotify_stacks::{libfabric_version, series_of, Series, LIBFABRIC};
+
+const GPUS: [&str; 3] = ["/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128"];
 
 pub(super) struct Libfabric {
     pub(super) object: Object,
@@ -61,8 +64,12 @@ impl Libfabric {
         matches!(Fate::decide(None, self.obstacle()), Fate::Kept(_))
     }
 
+    /// With a GPU, the shm provider fails its domain if the count is 0. So there even a release that
+    /// we cannot watch gets a monitor, which refuses everything. Importing can deadlock before 1.14.
     pub(super) fn takes_our_monitor(&self) -> bool {
-        self.series.is_ok() && !self.would_be_kept()
+        let can_import = series_of(self.name.trim_start_matches("libfabric ")) >= Some((1, 14));
+        let has_a_gpu = || GPUS.iter().any(|device| Path::new(device).exists());
+        (self.series.is_ok() || can_import && has_a_gpu()) && !self.would_be_kept()
     }
 
     /// The setting that asks for no cache, in the environment or in `libfabric.conf`, if one does.
