@@ -12,13 +12,13 @@ ummunotify-choice := $(shell PORTABLE='$(PORTABLE)' RUSTC='$(RUSTC)' \
 
 ifeq ($(firstword $(ummunotify-choice)),rust-for-linux)
 
-ummunotify-y := kmod/ummunotify_main.o
+ummunotify-y := kmod/ummunotify_main.o kmod/sys/helpers.o
 
 else ifeq ($(firstword $(ummunotify-choice)),portable)
 
 shim := kmod/sys/portable/shim
 shim-objects := $(addprefix $(shim)/,basics.o file.o module.o notifier.o sync.o)
-ummunotify-y := $(shim-objects) kmod/logic.o
+ummunotify-y := $(shim-objects) kmod/sys/helpers.o kmod/logic.o
 ccflags-y := -I$(obj)/$(shim) -DUMMUNOTIFY_VERSION='"$(UMMUNOTIFY_VERSION)"'
 targets += kmod/logic.o $(shim)/found-features.h
 
@@ -33,7 +33,7 @@ $(addprefix $(obj)/,$(shim-objects)): $(obj)/$(shim)/found-features.h
 # Only some kernels start cmd_objtool with a semicolon.
 logic-shipped := $(wildcard $(src)/kmod/logic-$(SRCARCH).shipped)
 logic-sources := $(wildcard $(addprefix $(src)/,scripts/build-logic uapi/src/abi.rs \
-	kmod/*.rs kmod/sys/*.rs kmod/sys/*/*.rs))
+	kmod/*.rs kmod/*/*.rs kmod/sys/*/*.rs))
 quiet_cmd_logic = LOGIC   $@
       cmd_logic = $(if $(logic-shipped),cat $< >$@,RUSTC='$(RUSTC)' \
 	$(src)/scripts/build-logic $(SRCARCH) $@) \

@@ -4,8 +4,8 @@
 
 use crate::{
     in_flight::Slot,
+    owner::{Owner, Progress, EVENT_SIZE},
     quota::{Charge, Holder, Quotas},
-    regions::{Regions, EVENT_SIZE},
     request::Request,
     settings::REGION_BYTES,
     sys::{
@@ -31,7 +31,7 @@ pub(crate) struct OpenFile {
     quotas: Arc<Quotas>,
     watcher: Arc<Watcher>,
     /// Faults happen under this mutex, so `mmap` and the fault handler must not take it.
-    regions: Mutex<Regions>,
+    owner: Mutex<Owner>,
 }
 
 impl OpenFile {
@@ -44,17 +44,19 @@ impl OpenFile {
         let opener = opener.ok_or(Error::EINVAL)?;
         let (user, limits) = (Holder::User(sys::current_user()), quotas.limits);
         let bytes = FILE_BYTES + sys::page_size() + limits.in_flight_slots * size_of::<Slot>();
-        let slot = Charge::new(quotas.clone(), Holder::AddressSpace(opener.id()), 1)?;
+        let space = Holder::AddressSpace(opener.id());
+        let slot = Charge::new(quotas.clone(), space, 1)?;
+        let is_surplus = quotas.held_by(space) > limits.free_files;
         let charge = Charge::new(quotas.clone(), user, bytes / REGION_BYTES)?;
-        let watcher = Watcher::new(outlet, limits, quotas.totals.clone())?;
-        let regions = Mutex::new(Regions::new(watcher.clone(), charge))?;
+        let watcher = Watcher::new(outlet, limits, is_surplus, quotas.cpus.clone())?;
+        let owner = Mutex::new(Owner::new(watcher.clone(), charge))?;
         Ok(Self {
             _slot: slot,
             opener,
             user,
             quotas: quotas.clone(),
             watcher,
-            regions,
+            owner,
         })
     }
 
@@ -83,7 +85,7 @@ impl OpenFile {
             return Err(Error::ENOTTY);
         }
         let (wanted, reply) = (user::read(arg)?, Writer::new(arg, size_of::<u32>()));
-        self.regions.lock()?.exchange_features(wanted, reply)
+        self.owner.lock()?.exchange_features(wanted, reply)
     }
 
     #[inline(never)]
@@ -121,7 +123,7 @@ impl OpenFile {
     fn add_under_mutex(&self, raw: RegisterIoctl, old_cookie: Option<u64>) -> Result {
         let caller = self.caller()?;
         let request = Request::new(&caller, &raw, old_cookie);
-        let debt = self.regions.lock()?.register(&caller, &request)?;
+        let debt = self.owner.lock()?.register(&caller, &request)?;
         self.watcher.settle(debt)
     }
 
@@ -129,17 +131,25 @@ impl OpenFile {
     fn unregister(&self, arg: usize) -> Result {
         self.caller()?;
         let cookie = user::read(arg)?;
-        let was_known = match self.watcher.lock_without_mutex() {
-            Some(mut state) => state.queue.remove(cookie),
-            None => self.unregister_under_mutex(cookie)?,
+        let Some(mut state) = self.watcher.lock_without_mutex() else {
+            return self.unregister_under_mutex(Some(cookie));
         };
+        let (was_known, is_sparse) = (state.regions.remove(cookie), state.regions.is_sparse());
+        drop(state);
+        if was_known && is_sparse {
+            return self.unregister_under_mutex(None);
+        }
         was_known.then_some(()).ok_or(Error::EINVAL)
     }
 
+    /// With no cookie, it only does what an UNREGISTER has left undone.
     #[cold]
     #[inline(never)]
-    fn unregister_under_mutex(&self, cookie: u64) -> Result<bool> {
-        Ok(self.regions.lock()?.unregister(cookie))
+    fn unregister_under_mutex(&self, cookie: Option<u64>) -> Result {
+        let mut owner = self.owner.lock()?;
+        let was_known = cookie.is_none_or(|cookie| owner.unregister(cookie));
+        owner.shrink();
+        was_known.then_some(()).ok_or(Error::EINVAL)
     }
 
     #[cold]
@@ -152,13 +162,13 @@ impl OpenFile {
 
     #[inline]
     pub(crate) fn read(&self, mut out: Writer, may_block: bool) -> Result<usize> {
-        self.caller()?;
+        let caller = self.caller()?;
         if out.len() < EVENT_SIZE {
             return Err(Error::EINVAL);
         }
         let room = out.len();
         loop {
-            match self.drain(&mut out) {
+            match self.drain(&caller, &mut out) {
                 // Events that were copied count, unless we were killed before their wait ended.
                 Err(error) if error == Error::EINTR || out.len() == room => return Err(error),
                 _ if out.len() < room => return Ok(room - out.len()),
@@ -173,14 +183,15 @@ impl OpenFile {
 
     /// Copies out events until `out` is full, a LAST has gone, or there are none.
     #[inline]
-    fn drain(&self, out: &mut Writer) -> Result {
-        let mut goal = None;
+    fn drain(&self, caller: &Caller<'_>, out: &mut Writer) -> Result {
+        let mut progress = Progress::default();
         while out.len() >= EVENT_SIZE {
-            let delivered = self.regions.lock()?.deliver(out, &mut goal)?;
+            let delivered = self.owner.lock()?.deliver(caller, out, &mut progress)?;
             self.watcher.settle(delivered.debt)?;
             if delivered.is_over {
                 break;
             }
+            progress.check(caller)?;
         }
         Ok(())
     }
@@ -208,13 +219,20 @@ impl OpenFile {
         let limits = self.quotas.limits;
         let files = self.quotas.held_by(Holder::AddressSpace(self.opener.id()));
         let user_regions = self.quotas.held_by(self.user);
-        let (tallies, totals) = (&self.watcher.tallies, &self.watcher.totals);
+        let tallies = &self.watcher.tallies;
+        let kinds = [
+            Tally::Unmapped,
+            Tally::Replaced,
+            Tally::Filtered,
+            Tally::Refused,
+        ];
+        let [unmapped, replaced, filtered, refused] = kinds.map(|it| self.quotas.cpus.total(it));
         let state = self.watcher.lock();
         let lines = [
-            (c"regions", state.queue.len() as u64),
+            (c"regions", state.regions.len() as u64),
             (c"max-regions", limits.regions as u64),
-            (c"pending", state.queue.pending() as u64),
-            (c"counter", state.queue.counter()),
+            (c"pending", state.regions.pending() as u64),
+            (c"counter", state.regions.counter()),
             (c"features", u64::from(state.features)),
             (c"hits-unmapped", tallies.get(Tally::Unmapped)),
             (c"hits-replaced", tallies.get(Tally::Replaced)),
@@ -224,10 +242,10 @@ impl OpenFile {
             (c"max-files", limits.files as u64),
             (c"user-regions", user_regions as u64),
             (c"max-user-regions", limits.user_regions as u64),
-            (c"node-unmapped", totals.get(Tally::Unmapped)),
-            (c"node-replaced", totals.get(Tally::Replaced)),
-            (c"node-filtered", totals.get(Tally::Filtered)),
-            (c"node-refused", totals.get(Tally::Refused)),
+            (c"node-unmapped", unmapped),
+            (c"node-replaced", replaced),
+            (c"node-filtered", filtered),
+            (c"node-refused", refused),
         ];
         drop(state);
         for (key, value) in lines {

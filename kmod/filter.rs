@@ -23,7 +23,7 @@ pub(crate) const REASON_SHIFT: u32 = 1;
 #[inline]
 pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
     match invalidation.kind {
-        Kind::Unmap => Some(Reason::Unmapped),
+        Kind::Unmap | Kind::ForeignUnmap => Some(Reason::Unmapped),
         Kind::Other => Some(Reason::Replaced),
         // The next store would copy the page, perhaps in the middle of a transfer. An event now
         // makes the cache pin it again first, which takes the write protection off.
@@ -32,6 +32,28 @@ pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
         // and another process's hole punch may pass us by.
         Kind::ProtectionVma if holds_whole_pud(invalidation.span) => Some(Reason::Replaced),
         Kind::ProtectionVma | Kind::ProtectionPage | Kind::SoftDirty => None,
+    }
+}
+
+/// How a hit that removes no mapping may harm a pin.
+#[derive(Clone, Copy)]
+pub(crate) enum Threat {
+    /// By putting other frames there.
+    ToFrames,
+    /// Only if the memory is hugetlb.
+    ToHugetlb,
+    /// In a way that no comparison would show.
+    Unprovable,
+}
+
+/// That of a kind which [`reason`] reports as [`Reason::Replaced`].
+pub(crate) fn threat(kind: Kind) -> Threat {
+    if matches!(kind, Kind::Other) {
+        Threat::ToFrames
+    } else if sys::copies_protected_pins() {
+        Threat::Unprovable
+    } else {
+        Threat::ToHugetlb
     }
 }
 

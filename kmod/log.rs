@@ -6,8 +6,9 @@
 //! to cover the next invalidation too. That may add events, and can never lose one.
 
 use crate::{
+    forest::Rank,
     span::Span,
-    sys::{self, forest::Rank, Result, Slice},
+    sys::{self, Result, Slice},
 };
 
 /// One invalidation, or several.
@@ -34,7 +35,7 @@ pub(crate) struct Log {
 impl Log {
     /// `capacity` must be at least 1.
     pub(crate) fn new(capacity: usize) -> Result<Self> {
-        let notes = sys::filled(Note::default(), capacity)?;
+        let notes = sys::defaults(capacity)?;
         Ok(Self {
             notes,
             len: 0,
@@ -55,6 +56,10 @@ impl Log {
                 self.cursor = Rank::default();
             }
         }
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.len == self.notes.len()
     }
 
     #[inline]

@@ -3,14 +3,11 @@
 //! What each address space and each user holds, over all of their open files.
 
 use crate::{
+    cpus::Cpus,
+    forest::{Block, Forest},
     settings::Limits,
     span::Span,
-    sys::{
-        self,
-        forest::{Block, Forest},
-        Arc, Error, Result, SpinLock,
-    },
-    tally::Tallies,
+    sys::{self, Arc, Error, Result, SpinLock},
 };
 
 /// Who is charged.
@@ -34,7 +31,7 @@ impl Holder {
 /// The module's one piece of state that all files share.
 pub(crate) struct Quotas {
     pub(crate) limits: Limits,
-    pub(crate) totals: Arc<Tallies>,
+    pub(crate) cpus: Arc<Cpus>,
     /// By the key of each holder that has anything. The spans are not used.
     held: SpinLock<Forest<usize>>,
 }
@@ -43,7 +40,7 @@ impl Quotas {
     pub(crate) fn new(limits: Limits) -> Result<Arc<Self>> {
         sys::shared(Self {
             limits,
-            totals: sys::shared(Tallies::default())?,
+            cpus: sys::shared(Cpus::new()?)?,
             held: SpinLock::new(Forest::new())?,
         })
     }
@@ -114,6 +111,11 @@ impl Charge {
         self.quotas.add(self.holder, amount)?;
         self.amount = self.amount.saturating_add(amount);
         Ok(())
+    }
+
+    pub(crate) fn lower(&mut self, amount: usize) {
+        self.quotas.subtract(self.holder, amount);
+        self.amount = self.amount.saturating_sub(amount);
     }
 }
 

@@ -2,7 +2,24 @@
 
 //! What a registered range remembers between two reads, and the event that this becomes.
 
-use crate::{filter::REASON_SHIFT, span::Span, uapi};
+use crate::{
+    doubt::{Check, Notes, Verdict, Witness},
+    filter::{Reason, Threat, REASON_SHIFT},
+    span::Span,
+    uapi,
+};
+
+const ONE_SHOT: u8 = uapi::REGISTER_FLAG_ONE_SHOT as u8;
+const CERTAIN: u8 = uapi::REGISTER_FLAG_CERTAIN as u8;
+
+/// `hint` holds [`Notes`].
+const NOTED: u8 = 1 << 0;
+/// A hit was a [`Threat::ToHugetlb`].
+const PROTECTED: u8 = 1 << 1;
+/// The notes do not cover every hit.
+const INCOMPLETE: u8 = 1 << 2;
+/// There has been no hit since a `read` began to compare them.
+const CHECKING: u8 = 1 << 3;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Region {
@@ -10,33 +27,97 @@ pub(crate) struct Region {
     hint: Span,
     /// Whether there was just one hit since the last read, and we know its place.
     is_exact: bool,
-    /// [`crate::filter::Reason`] bits of those hits. None are set in a quiet region.
+    /// [`Reason`] bits of those hits. None are set in a quiet region.
     reasons: u8,
-    /// Whether it leaves as its event is read.
-    pub(crate) is_one_shot: bool,
+    /// What is known of them, in the four bits above. It counts only in a certain region.
+    doubts: u8,
+    /// The flags that it was registered with.
+    pub(crate) flags: u8,
 }
 
 impl Region {
-    pub(crate) fn quiet(is_one_shot: bool) -> Self {
+    pub(crate) fn quiet(flags: u8) -> Self {
         Self {
-            is_one_shot,
+            flags,
             ..Self::default()
         }
     }
 
-    /// Adds hits with these reasons, which are exactly `part` if that is known.
+    /// Adds a hit of exactly `part`, and takes no notes.
     #[inline]
-    pub(crate) fn hit(&mut self, reasons: u8, part: Option<Span>) {
-        self.is_exact = self.reasons == 0 && part.is_some();
-        self.hint = part.unwrap_or(self.hint);
+    pub(crate) fn hit(&mut self, reason: Reason, part: Span) {
+        (self.is_exact, self.hint) = (self.reasons == 0, part);
+        self.reasons |= reason as u8;
+    }
+
+    /// Adds a hit of `part` of `whole` that may leave its pages as they are.
+    #[inline]
+    pub(crate) fn threaten(&mut self, whole: Span, part: Span, how: Threat, by: &mut Witness<'_>) {
+        if self.flags & CERTAIN == 0 || self.reasons & Reason::Unmapped as u8 != 0 {
+            return self.hit(Reason::Replaced, part);
+        }
+        self.take_notes(whole, part, how, by);
+    }
+
+    #[inline(never)]
+    fn take_notes(&mut self, whole: Span, part: Span, how: Threat, witness: &mut Witness<'_>) {
+        let mut notes = self.notes();
+        let doubts = match how {
+            Threat::ToHugetlb => PROTECTED,
+            Threat::ToFrames if witness.note(&mut notes, whole, part) => 0,
+            Threat::ToFrames | Threat::Unprovable => INCOMPLETE,
+        };
+        (self.hint, self.is_exact) = (notes.packed(), false);
+        self.doubts = (self.doubts | doubts | NOTED) & !CHECKING;
+        self.reasons |= Reason::Replaced as u8;
+    }
+
+    fn notes(&self) -> Notes {
+        if self.doubts & NOTED == 0 {
+            return Notes::default();
+        }
+        Notes::unpacked(self.hint)
+    }
+
+    /// Adds hits with these reasons, of which nothing else is known.
+    pub(crate) fn hit_somewhere(&mut self, reasons: u8) {
+        self.is_exact = false;
         self.reasons |= reasons;
+        self.doubts |= INCOMPLETE;
     }
 
     /// Adds the hits of an event that was taken, and could not be delivered.
     pub(crate) fn restore(&mut self, taken: Self) {
         // A one-shot region heard of no hits while it was away.
-        let is_exact = taken.is_exact && !taken.is_one_shot;
-        self.hit(taken.reasons, is_exact.then_some(taken.hint));
+        let is_exact = self.reasons == 0 && taken.is_exact && taken.flags & ONE_SHOT == 0;
+        *self = Self {
+            hint: taken.hint,
+            is_exact,
+            reasons: self.reasons | taken.reasons,
+            doubts: INCOMPLETE,
+            flags: self.flags,
+        };
+    }
+
+    /// Whether its event must wait for a comparison.
+    #[inline]
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.doubts & NOTED != 0 && self.reasons == Reason::Replaced as u8
+    }
+
+    pub(crate) fn begin_check(&mut self, whole: Span) -> Check {
+        self.doubts |= CHECKING;
+        Check {
+            whole,
+            notes: self.notes(),
+            was_protected: self.doubts & PROTECTED != 0,
+        }
+    }
+
+    /// What `verdict` means for the region, unless it has been hit since that check began.
+    pub(crate) fn end_check(&self, verdict: Verdict) -> Option<Verdict> {
+        let is_void = verdict == Verdict::Same && self.doubts & INCOMPLETE != 0;
+        (self.doubts & CHECKING != 0).then_some(if is_void { Verdict::Unknown } else { verdict })
     }
 }
 
@@ -46,27 +127,38 @@ pub(crate) struct Inval {
     /// The whole region.
     pub(crate) span: Span,
     pub(crate) region: Region,
+    pub(crate) verdict: Verdict,
 }
 
 impl Inval {
+    /// Whether the region leaves with it.
+    #[inline]
+    pub(crate) fn is_the_last(&self) -> bool {
+        self.region.flags & ONE_SHOT != 0 && self.verdict != Verdict::Same
+    }
+
     #[inline]
     pub(crate) fn event(&self, features: u32) -> uapi::Event {
-        let Region {
-            hint,
-            is_exact,
-            reasons,
-            is_one_shot,
-        } = self.region;
-        let (span, mut flags) = if is_exact {
-            (hint, uapi::EVENT_FLAG_HINT)
+        let region = &self.region;
+        let (span, mut flags) = if region.is_exact {
+            (region.hint, uapi::EVENT_FLAG_HINT)
         } else {
             (self.span, 0)
         };
         if features & uapi::FEATURE_REASONS != 0 {
-            flags |= u32::from(reasons) << REASON_SHIFT;
+            flags |= u32::from(region.reasons) << REASON_SHIFT;
         }
-        if is_one_shot {
+        if self.is_the_last() {
             flags |= uapi::EVENT_FLAG_ENDED;
+        }
+        if region.flags & CERTAIN != 0 {
+            let is_gone = region.reasons & Reason::Unmapped as u8 != 0;
+            flags |= match self.verdict {
+                Verdict::Same => uapi::EVENT_FLAG_KEPT,
+                Verdict::Changed => uapi::EVENT_FLAG_CHANGED,
+                _ if is_gone && region.doubts & INCOMPLETE == 0 => uapi::EVENT_FLAG_CHANGED,
+                Verdict::Unknown => 0,
+            };
         }
         uapi::Event {
             kind: uapi::EVENT_TYPE_INVAL,

@@ -1,177 +1,266 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The half of an open file that its mutex guards: whatever may sleep while it changes regions.
+//! Every region of one open file, the queue of the pending ones, and the counter.
+//!
+//! A hit runs in whatever task is changing the pages, which may be reclaim or another user's
+//! process. So it marks only a bounded number of regions, and notes the rest in the [`Log`]. The
+//! owner's `read` marks those, a bounded number for each hold of the spinlock.
 
 use crate::{
-    log::Position,
-    quota::Charge,
+    doubt::{Check, Verdict},
+    filter::Reason,
+    forest::{Block, Forest, Found, Refusal, Scratch, Swept},
+    log::{Log, Note, Position},
     region::{Inval, Region},
-    request::Request,
-    sys::{self, forest::Block, user::Writer, Arc, Caller, Error, Result, Subscription},
-    uapi,
-    watcher::{Debt, Watcher},
+    settings::Limits,
+    span::Span,
+    sys::{Outlet, Result},
 };
 
-const FEATURES: u32 = uapi::FEATURE_REASONS
-    | uapi::FEATURE_ONE_SHOT
-    | uapi::FEATURE_ORDINARY
-    | uapi::FEATURE_REPLACE
-    | uapi::FEATURE_CLOSES;
-
-/// What is left to do after [`Regions::deliver`].
-pub(crate) struct Delivered {
-    pub(crate) debt: Debt,
-    /// Whether the read should stop here.
-    pub(crate) is_over: bool,
+/// What one invalidation did.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Missed,
+    /// It hit only regions that were pending already, or that the log is yet to be searched for.
+    Merged,
+    /// It made more of them pending.
+    Queued,
+    /// It did that to a file that had nothing to read.
+    Readable,
 }
 
-pub(crate) const EVENT_SIZE: usize = size_of::<uapi::Event>();
+/// Names one [`Check`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Case {
+    cookie: u64,
+    serial: u64,
+}
 
 pub(crate) struct Regions {
-    /// Made at the first REGISTER: `open` runs under a mutex that all misc devices share.
-    subscription: Option<Subscription>,
-    watcher: Arc<Watcher>,
-    /// What the file and its blocks of regions take of their user's quota.
-    charge: Charge,
+    forest: Forest<Region>,
+    scratch: Scratch,
+    log: Log,
+    limits: Limits,
+    counter: u64,
+    /// Whether the counter has moved since the last LAST that was handed out.
+    owes_last: bool,
+    /// How many checks have begun. Only the latest counts.
+    checks: u64,
 }
 
 impl Regions {
-    pub(crate) fn new(watcher: Arc<Watcher>, charge: Charge) -> Self {
-        Self {
-            subscription: None,
-            watcher,
-            charge,
-        }
-    }
-
-    /// Grants the supported bits of `wanted`, and tells the caller through `reply`.
-    pub(crate) fn exchange_features(&mut self, wanted: u32, mut reply: Writer) -> Result {
-        if self.watcher.lock().are_features_fixed {
-            return Err(Error::EINVAL);
-        }
-        let granted = wanted & FEATURES;
-        reply.write(&granted)?;
-        let mut state = self.watcher.lock();
-        (state.features, state.are_features_fixed) = (granted, true);
-        Ok(())
-    }
-
-    pub(crate) fn register(&mut self, caller: &Caller<'_>, request: &Request) -> Result<Debt> {
-        if self.subscription.is_none() {
-            self.subscribe(caller)?;
-        }
-        loop {
-            let mut state = self.watcher.lock();
-            state.are_features_fixed = true;
-            self.watcher.set_needs_mutex(false);
-            if let Some(debt) = self.watcher.add(&mut state, request)? {
-                return Ok(debt);
-            }
-            drop(state);
-            self.grow()?;
-        }
-    }
-
-    #[cold]
-    fn subscribe(&mut self, caller: &Caller<'_>) -> Result {
-        loop {
-            match Subscription::new(caller, self.watcher.clone()) {
-                // Stops and task work cannot be blocked. `ERESTARTSYS` would depend on `SA_RESTART`.
-                Err(Error::EINTR) if caller.has_signal() => return Err(Error::ERESTARTNOINTR),
-                // The signal has gone again, so nothing would restart the call for us.
-                Err(Error::EINTR) => sys::reschedule(),
-                result => return result.map(|made| self.subscription = Some(made)),
-            }
-        }
-    }
-
-    #[cold]
-    fn grow(&mut self) -> Result {
-        let block = Block::new()?;
-        self.charge.raise(Block::<Region>::LEN)?;
-        self.watcher.lock().queue.grow(block);
-        Ok(())
-    }
-
-    /// Returns whether there was such a region.
-    pub(crate) fn unregister(&mut self, cookie: u64) -> bool {
-        self.watcher.lock().queue.remove(cookie)
-    }
-
-    /// Copies out the next INVAL, and then the LAST if that is due and fits. What cannot be copied
-    /// stays pending, or owed. If the log comes first, it does a part of that instead. `goal` is
-    /// how much of the log this `read` must finish, which its first call finds out.
-    ///
-    /// REGISTER and UNREGISTER wait for the mutex between the dequeue and the copy.
-    #[inline]
-    pub(crate) fn deliver(
-        &mut self,
-        out: &mut Writer,
-        goal: &mut Option<Position>,
-    ) -> Result<Delivered> {
-        let mut state = self.watcher.lock();
-        state.are_features_fixed = true;
-        let features = state.features;
-        let goal = *goal.get_or_insert(state.queue.log_end());
-        if state.queue.work_on_log(goal) {
-            drop(state);
-            sys::reschedule();
-            if sys::is_being_killed() {
-                return Err(Error::EINTR);
-            }
-            return Ok(Delivered {
-                debt: Debt::NONE,
-                is_over: false,
-            });
-        }
-        let inval = state.queue.pop();
-        let fits = inval.is_none() || out.len() >= 2 * EVENT_SIZE;
-        let last = if fits { state.queue.take_last() } else { None };
-        // Whoever pins a one-shot region's range again must first REGISTER, and waits then.
-        let staying = inval.as_ref().filter(|inval| !inval.region.is_one_shot);
-        let debt = staying.map_or(Debt::NONE, |inval| self.watcher.debt(&state, inval.span));
-        if inval.is_some() {
-            self.watcher.set_needs_mutex(true);
-        }
-        drop(state);
-
-        if let Some(inval) = &inval {
-            let copied = out
-                .write(&inval.event(features))
-                .inspect_err(|_| self.put_back(Some(inval)));
-            self.watcher.set_needs_mutex(false);
-            copied?;
-        }
-        if let Some(Err(error)) = last.map(|counter| out.write(&uapi::Event::last(counter))) {
-            self.put_back(None);
-            // An INVAL that went out makes the read a success, and its wait is still due.
-            if inval.is_none() {
-                return Err(error);
-            }
-        }
-        Ok(Delivered {
-            debt,
-            is_over: inval.is_none() || last.is_some(),
+    pub(crate) fn new(limits: Limits) -> Result<Self> {
+        Ok(Self {
+            forest: Forest::new(),
+            scratch: Scratch::new()?,
+            log: Log::new(limits.notes)?,
+            limits,
+            counter: 0,
+            owes_last: false,
+            checks: 0,
         })
     }
 
-    #[cold]
-    fn put_back(&self, inval: Option<&Inval>) {
-        let mut state = self.watcher.lock();
-        if let Some(inval) = inval {
-            state.queue.unpop(inval);
-        }
-        state.queue.owe_last();
-        drop(state);
-        // The file may have looked empty meanwhile.
-        self.watcher.outlet.wake_waiters();
+    /// Whether most of its memory is unused, so that [`Self::sweep`] is due.
+    #[inline]
+    pub(crate) fn is_sparse(&self) -> bool {
+        self.forest.is_sparse()
     }
-}
 
-impl Drop for Regions {
-    fn drop(&mut self) {
-        // The notifier can outlive us, and then lets go of the watcher where nothing may sleep.
-        let regions = self.watcher.lock().queue.take_all();
-        drop(regions);
+    pub(crate) fn sweep(&mut self) -> Swept<Region> {
+        self.forest.sweep()
+    }
+
+    pub(crate) fn grow(&mut self, block: Block<Region>) {
+        self.forest.grow(block);
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.len() >= self.limits.regions
+    }
+
+    #[cold]
+    pub(crate) fn contains(&mut self, cookie: u64) -> bool {
+        self.forest.get(cookie).is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn insert(
+        &mut self,
+        cookie: u64,
+        span: Span,
+        flags: u8,
+    ) -> core::result::Result<(), Refusal> {
+        self.forest.insert(cookie, span, Region::quiet(flags))
+    }
+
+    /// Removes a region, with its pending event. Returns whether there was one.
+    #[inline]
+    pub(crate) fn remove(&mut self, cookie: u64) -> bool {
+        self.forest.remove(cookie)
+    }
+
+    /// Takes all the regions out, for the caller to free outside the lock.
+    pub(crate) fn take_all(&mut self) -> Forest<Region> {
+        core::mem::replace(&mut self.forest, Forest::new())
+    }
+
+    /// Sees to it that every region that overlaps `span` gets an event, and publishes the counter.
+    /// It shows at most `most` of them to `mark`.
+    #[inline(always)]
+    pub(crate) fn hit(
+        &mut self,
+        span: Span,
+        reason: Reason,
+        most: usize,
+        outlet: &Outlet,
+        mark: impl FnMut(Span, &mut Region),
+    ) -> Outcome {
+        let scratch = &mut self.scratch;
+        match self.forest.queue_overlaps(span, most, scratch, mark) {
+            Found::None => Outcome::Missed,
+            Found::All { queued: 0 } => Outcome::Merged,
+            Found::All { queued } => self.advance(queued, outlet),
+            Found::TooMany { queued } => self.note(span, reason as u8, queued, outlet),
+        }
+    }
+
+    pub(crate) fn hit_everything(&mut self, outlet: &Outlet) -> Outcome {
+        let (first, last) = (0, usize::MAX - 1);
+        let reasons = Reason::Unmapped as u8 | Reason::Replaced as u8;
+        self.note(Span { first, last }, reasons, 1, outlet)
+    }
+
+    #[cold]
+    fn note(&mut self, span: Span, reasons: u8, queued: usize, outlet: &Outlet) -> Outcome {
+        let is_news = queued > 0 || self.log.oldest().is_none();
+        self.log.push(Note { span, reasons });
+        // The ABI promises a gain of at least one for each event, so that a client can bound its
+        // drain by the counter. A note can stand for every region of the file.
+        match self.advance(self.limits.regions, outlet) {
+            Outcome::Queued if !is_news => Outcome::Merged,
+            outcome => outcome,
+        }
+    }
+
+    #[inline]
+    fn advance(&mut self, events: usize, outlet: &Outlet) -> Outcome {
+        self.counter = self.counter.wrapping_add(events as u64);
+        outlet.publish(self.counter);
+        if core::mem::replace(&mut self.owes_last, true) {
+            return Outcome::Queued;
+        }
+        Outcome::Readable
+    }
+
+    pub(crate) fn is_log_full(&self) -> bool {
+        self.log.is_full()
+    }
+
+    /// What a `read` that starts now must finish of the log.
+    #[inline]
+    pub(crate) fn log_end(&self) -> Position {
+        self.log.end()
+    }
+
+    /// The note to work on, if the log has not reached `goal` or if nothing else is pending. Later
+    /// notes can wait, or a flood of them would starve the reader.
+    #[inline]
+    pub(crate) fn due_note(&self, goal: Position) -> Option<Note> {
+        let is_due = |_: &Note| !self.log.has_reached(goal) || self.pending() == 0;
+        self.log.oldest().filter(is_due)
+    }
+
+    /// Does one hold's worth of the oldest note.
+    #[cold]
+    pub(crate) fn mark_from_log(&mut self, Note { span, reasons }: Note) {
+        for _ in 0..self.limits.log_marks {
+            let Some(mut entry) = self.forest.first_from(span, self.log.cursor) else {
+                return self.log.finish_oldest();
+            };
+            entry.value().hit_somewhere(reasons);
+            entry.push_back();
+            self.log.cursor = entry.rank().next();
+        }
+    }
+
+    /// Whether the oldest event must wait for a comparison.
+    #[inline]
+    pub(crate) fn is_in_doubt(&mut self) -> bool {
+        let front = self.forest.front();
+        front.is_some_and(|mut entry| entry.value().is_in_doubt())
+    }
+
+    pub(crate) fn begin_check(&mut self) -> Option<(Case, Check)> {
+        let mut entry = self.forest.front()?;
+        self.checks = self.checks.wrapping_add(1);
+        let (cookie, serial, whole) = (entry.key(), self.checks, entry.span());
+        Some((Case { cookie, serial }, entry.value().begin_check(whole)))
+    }
+
+    /// What a check's verdict means for the oldest event, if it still applies to that.
+    pub(crate) fn end_check(&mut self, case: Case, verdict: Verdict) -> Option<Verdict> {
+        let mut entry = self.forest.front()?;
+        let (cookie, serial) = (entry.key(), self.checks);
+        (case == Case { cookie, serial }).then(|| entry.value().end_check(verdict))?
+    }
+
+    /// Takes the oldest event, which leaves its region quiet, or ends it.
+    #[inline]
+    pub(crate) fn pop(&mut self, verdict: Verdict) -> Option<Inval> {
+        let mut entry = self.forest.pop_front()?;
+        let inval = Inval {
+            cookie: entry.key(),
+            span: entry.span(),
+            region: *entry.value(),
+            verdict,
+        };
+        *entry.value() = Region::quiet(inval.region.flags);
+        if inval.is_the_last() {
+            self.remove(inval.cookie);
+        }
+        Some(inval)
+    }
+
+    /// Puts back an event that could not be delivered, merged with any newer hit. The caller must
+    /// have kept REGISTER and UNREGISTER away since [`Self::pop`].
+    pub(crate) fn unpop(&mut self, inval: &Inval) {
+        if inval.is_the_last() {
+            // Its cookie and its node are both still free.
+            let _ = self.insert(inval.cookie, inval.span, inval.region.flags);
+        }
+        if let Some(mut entry) = self.forest.get(inval.cookie) {
+            entry.value().restore(inval.region);
+            entry.move_to_front();
+        }
+    }
+
+    /// Takes the counter for a LAST, if nothing is left to report and one is owed.
+    #[inline]
+    pub(crate) fn take_last(&mut self) -> Option<u64> {
+        let is_empty = self.pending() == 0 && self.log.oldest().is_none();
+        (is_empty && core::mem::take(&mut self.owes_last)).then_some(self.counter)
+    }
+
+    /// Owes a LAST again, after a read that could not copy out what it took.
+    pub(crate) fn owe_last(&mut self) {
+        self.owes_last = true;
+    }
+
+    /// Whatever is pending has a LAST owed behind it.
+    pub(crate) fn is_readable(&self) -> bool {
+        self.owes_last
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.forest.len()
+    }
+
+    pub(crate) fn pending(&self) -> usize {
+        self.forest.queued()
+    }
+
+    pub(crate) fn counter(&self) -> u64 {
+        self.counter
     }
 }

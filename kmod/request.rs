@@ -8,6 +8,9 @@ use crate::{
     uapi,
 };
 
+const FLAGS: u32 =
+    uapi::REGISTER_FLAG_ONE_SHOT | uapi::REGISTER_FLAG_ORDINARY | uapi::REGISTER_FLAG_CERTAIN;
+
 /// A request, with all that has to be found out before the spinlock is taken.
 pub(crate) struct Request {
     pub(crate) cookie: u64,
@@ -40,24 +43,24 @@ impl Request {
     }
 
     /// Whether nothing is wrong with its range.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_promising(&self) -> bool {
         self.span.is_some() && !self.is_unordinary
     }
 
-    /// Returns the span to watch, and whether the region is one-shot.
+    /// Returns the span to watch, and its flags.
     #[inline(always)]
-    pub(crate) fn check(&self, features: u32) -> Result<(Span, bool)> {
+    pub(crate) fn check(&self, features: u32) -> Result<(Span, u8)> {
         if self.old_cookie.is_some() && features & uapi::FEATURE_REPLACE == 0 {
             return Err(Error::ENOTTY);
         }
         // Old Open MPI leaves `flags` uninitialised, and asks for no features.
         let flags = if features == 0 { 0 } else { self.flags };
         if let (0, Some(span)) = (flags, self.span) {
-            return Ok((span, false));
+            return Ok((span, 0));
         }
         // Each flag has the bit of the feature that allows it.
-        let allowed = features & (uapi::REGISTER_FLAG_ONE_SHOT | uapi::REGISTER_FLAG_ORDINARY);
+        let allowed = features & FLAGS;
         let span = self
             .span
             .filter(|_| flags & !u64::from(allowed) == 0)
@@ -65,7 +68,7 @@ impl Request {
         if self.is_unordinary {
             return Err(Error::ENXIO);
         }
-        Ok((span, flags & u64::from(uapi::REGISTER_FLAG_ONE_SHOT) != 0))
+        Ok((span, flags as u8))
     }
 }
 

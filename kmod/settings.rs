@@ -31,6 +31,14 @@ pub(crate) struct Limits {
     pub(crate) log_marks: usize,
     /// The size of each file's log.
     pub(crate) notes: usize,
+    /// How many pages' frames an invalidation notes for one file.
+    pub(crate) noted_pages: usize,
+    /// How many regions a CPU marks for other processes during one tick, or as much other work.
+    pub(crate) foreign_work: usize,
+    /// How many it marks for each file even after that.
+    pub(crate) free_marks: usize,
+    /// How many of an address space's files stay subscribed even after that.
+    pub(crate) free_files: usize,
 }
 
 /// What a region takes of the kernel's memory, rounded up.
@@ -55,6 +63,10 @@ impl Settings {
             hit_marks: 1024,
             log_marks: 24,
             notes: 8,
+            noted_pages: 4096,
+            foreign_work: 2000,
+            free_marks: 4,
+            free_files: 24,
         }
     }
 }

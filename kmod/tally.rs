@@ -4,11 +4,12 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// What is counted. The first three are invalidations that overlapped any region.
+/// What is counted. The first two are invalidations that overlapped any region.
 #[derive(Clone, Copy)]
 pub(crate) enum Tally {
     Unmapped,
     Replaced,
+    /// An invalidation that was filtered out, wherever it was.
     Filtered,
     /// A REGISTER or REPLACE that failed.
     Refused,

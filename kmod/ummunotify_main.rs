@@ -3,7 +3,8 @@
 //! `/dev/ummunotify`: tells a process when the pages behind its registered ranges change.
 //!
 //! `docs/abi.md` is the contract, and `docs/architecture.md` says why the guarantee holds. The
-//! files beside this one are the logic. They reach the kernel only through [`sys`].
+//! files beside this one are the logic. They reach the kernel only through [`sys`], and have unsafe
+//! code only in the [`forest`].
 //!
 //! Lock order, outermost first:
 //!
@@ -15,11 +16,16 @@
 #![deny(unsafe_code)]
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 
+pub(crate) mod cpus;
+pub(crate) mod doubt;
 pub(crate) mod file;
 pub(crate) mod filter;
+#[allow(unsafe_code)]
+pub(crate) mod forest;
 pub(crate) mod in_flight;
 pub(crate) mod log;
-pub(crate) mod queue;
+pub(crate) mod notifier;
+pub(crate) mod owner;
 pub(crate) mod quota;
 pub(crate) mod region;
 pub(crate) mod regions;

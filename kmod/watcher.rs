@@ -1,20 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The half of an open file that the MMU notifier shares.
-//!
-//! The callbacks run from reclaim, the OOM reaper and other processes. They take only the
-//! spinlock, never allocate, sleep or fail, and never look at `current`.
+//! The half of an open file that its owner and the MMU notifier share. The file has one, which the
+//! notifier can keep for a moment after the file has closed.
 
 use crate::{
-    filter::{self, Reason},
+    cpus::Cpus,
+    forest::Refusal,
     in_flight::{InFlight, Slot, Solo, Ticket},
-    queue::{Outcome, Queue},
+    regions::Regions,
     request::Request,
     settings::Limits,
     span::Span,
     sys::{
-        self, forest::Refusal, Arc, Error, Invalidation, Kind, Outlet, Result, Sleep, Slice,
-        SpinGuard, SpinLock, WaitQueue,
+        self, Arc, Error, Outlet, Result, Sleep, Slice, SpinGuard, SpinLock, Subscription,
+        WaitQueue,
     },
     tally::{Tallies, Tally},
     uapi,
@@ -31,8 +30,13 @@ impl Debt {
 
 /// Everything under the spinlock.
 pub(crate) struct State {
-    pub(crate) queue: Queue,
-    in_flight: InFlight<Slice<Slot>>,
+    pub(crate) regions: Regions,
+    pub(crate) in_flight: InFlight<Slice<Slot>>,
+    /// Made at the first REGISTER: `open` runs under a mutex that all misc devices share.
+    pub(crate) subscription: Option<Subscription>,
+    /// Whether the notifier has ended that. The log then has a note that covers every region, which
+    /// nobody may work on until there is a new subscription.
+    pub(crate) is_deaf: bool,
     pub(crate) features: u32,
     /// Set by an exchange, a REGISTER or a `read`, which hold the mutex for that.
     pub(crate) are_features_fixed: bool,
@@ -42,27 +46,36 @@ pub(crate) struct State {
 
 pub(crate) struct Watcher {
     state: SpinLock<State>,
-    solo: Solo,
+    pub(crate) solo: Solo,
+    pub(crate) limits: Limits,
+    /// Whether its address space had [`Limits::free_files`] others when it was opened.
+    pub(crate) is_surplus: bool,
     /// Whether REGISTER and UNREGISTER must take the mutex. They must until the file has its
     /// subscription, and while a `read` has an event out that it may have to put back.
     needs_mutex: AtomicBool,
+    /// Whether it has [`uapi::FEATURE_CERTAIN`]. That is settled before it subscribes.
+    pub(crate) takes_notes: AtomicBool,
     pub(crate) outlet: Arc<Outlet>,
     /// Woken when an invalidation ends.
-    ended: WaitQueue,
+    pub(crate) ended: WaitQueue,
     pub(crate) tallies: Tallies,
-    /// Those of all files since the module was loaded.
-    pub(crate) totals: Arc<Tallies>,
+    pub(crate) cpus: Arc<Cpus>,
+    /// The CPU that opened it.
+    home: usize,
 }
 
 impl Watcher {
     pub(crate) fn new(
         outlet: Arc<Outlet>,
         limits: Limits,
-        totals: Arc<Tallies>,
+        is_surplus: bool,
+        cpus: Arc<Cpus>,
     ) -> Result<Arc<Self>> {
         let state = SpinLock::new(State {
-            queue: Queue::new(limits)?,
-            in_flight: InFlight::new(sys::filled(Slot::default(), limits.in_flight_slots)?),
+            regions: Regions::new(limits)?,
+            in_flight: InFlight::new(sys::defaults(limits.in_flight_slots)?),
+            subscription: None,
+            is_deaf: false,
             features: 0,
             are_features_fixed: false,
             closes: 0,
@@ -70,11 +83,15 @@ impl Watcher {
         sys::shared(Self {
             state,
             solo: Solo::new(),
+            limits,
+            is_surplus,
             needs_mutex: AtomicBool::new(true),
+            takes_notes: AtomicBool::new(false),
             outlet,
             ended: WaitQueue::new()?,
             tallies: Tallies::default(),
-            totals,
+            cpus,
+            home: sys::this_cpu(),
         })
     }
 
@@ -99,15 +116,15 @@ impl Watcher {
     /// Adds a region. If there is no node for it, this changes nothing and returns `None`.
     #[inline(always)]
     pub(crate) fn add(&self, state: &mut State, request: &Request) -> Result<Option<Debt>> {
-        let (span, is_one_shot) = request.check(state.features)?;
-        let queue = &mut state.queue;
+        let (span, flags) = request.check(state.features)?;
+        let regions = &mut state.regions;
         if let Some(old_cookie) = request.old_cookie {
-            queue.remove(old_cookie);
+            regions.remove(old_cookie);
         }
-        if queue.is_full() && !queue.contains(request.cookie) {
+        if regions.is_full() && !regions.contains(request.cookie) {
             return Err(Error::ENOSPC);
         }
-        match queue.insert(request.cookie, span, is_one_shot) {
+        match regions.insert(request.cookie, span, flags) {
             Ok(()) => Ok(Some(self.debt(state, span))),
             Err(Refusal::KeyInUse) => Err(Error::EINVAL),
             Err(Refusal::NoRoom) => Ok(None),
@@ -130,14 +147,17 @@ impl Watcher {
 
     #[cold]
     fn wait_out(&self, span: Span, ticket: Ticket) -> Result {
-        let is_over = || !self.lock().in_flight.blocks(&self.solo, span, ticket);
+        let is_over = || {
+            let state = self.lock();
+            state.is_deaf || !state.in_flight.blocks(&self.solo, span, ticket)
+        };
         self.ended.wait_until(Sleep::Killable, is_over)
     }
 
     #[inline]
     pub(crate) fn count(&self, tally: Tally) {
         self.tallies.add(tally);
-        self.totals.add(tally);
+        self.cpus.count(self.home, tally);
     }
 
     pub(crate) fn note_close(&self) {
@@ -149,75 +169,6 @@ impl Watcher {
     }
 
     pub(crate) fn is_readable(&self) -> bool {
-        self.lock().queue.is_readable()
-    }
-
-    /// Hears of an invalidation while the old pages are still in place.
-    #[inline(always)]
-    pub(crate) fn start(&self, invalidation: &Invalidation) {
-        let Invalidation { key, span, kind } = *invalidation;
-        // Nearly all are unmaps, and their copy of this code has no decisions left in it.
-        match kind {
-            Kind::Unmap => self.filter_and_hit(invalidation),
-            _ => self.start_other(key, span, kind),
-        }
-    }
-
-    #[inline(never)]
-    fn start_other(&self, key: usize, span: Span, kind: Kind) {
-        self.filter_and_hit(&Invalidation { key, span, kind });
-    }
-
-    #[inline(always)]
-    fn filter_and_hit(&self, invalidation: &Invalidation) {
-        let span = invalidation.span;
-        let Some(reason) = filter::reason(invalidation) else {
-            return self.count_filtered(span);
-        };
-        let will_end = filter::will_end(invalidation);
-        let mut guard = self.lock();
-        let state = &mut *guard;
-        if will_end {
-            state.in_flight.start(&self.solo, invalidation.key, span);
-        }
-        let outcome = state.queue.hit(span, reason, &self.outlet);
-        drop(guard);
-        if outcome == Outcome::Missed {
-            return;
-        }
-        self.count(match reason {
-            Reason::Unmapped => Tally::Unmapped,
-            Reason::Replaced => Tally::Replaced,
-        });
-        if outcome == Outcome::Queued {
-            self.outlet.wake();
-        }
-    }
-
-    #[inline(never)]
-    fn count_filtered(&self, span: Span) {
-        if self.lock().queue.is_watched(span) {
-            self.count(Tally::Filtered);
-        }
-    }
-
-    /// Hears that they are gone, unless the subscription or the address space ends first.
-    #[inline(never)]
-    pub(crate) fn end(&self, invalidation: &Invalidation) {
-        let has_started = filter::reason(invalidation).is_some() && filter::will_end(invalidation);
-        if has_started && !self.end_alone(invalidation.key) {
-            self.lock().in_flight.end(invalidation.key);
-            self.ended.wake_all();
-        }
-    }
-
-    /// A shortcut for [`Self::end`], which is still due if this returns false.
-    #[inline(always)]
-    pub(crate) fn end_alone(&self, key: usize) -> bool {
-        let was_alone = self.solo.end(key);
-        if was_alone {
-            self.ended.wake_all();
-        }
-        was_alone
+        self.lock().regions.is_readable()
     }
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The one interface through which the logic reaches its surroundings. All of the module's unsafe
-//! code is below this folder, and so is every difference between kernels.
+//! The one interface through which the logic reaches its surroundings. Every call of the kernel
+//! is below this folder, and so is every difference between kernels.
 //!
 //! | backend | is built over | and used for |
 //! | --- | --- | --- |
@@ -17,19 +17,21 @@
 #[cfg_attr(test, path = "host/mod.rs")]
 pub(crate) mod backend;
 mod error;
-pub(crate) mod forest;
+#[cfg_attr(test, path = "host/helpers.rs")]
+pub(crate) mod helpers;
 mod invalidation;
 #[cfg(not(test))]
 mod opened;
 pub(crate) mod user;
 
-use backend::{boxed, copy_in, copy_out, Box};
 pub(crate) use backend::{
-    copies_protected_pins, current_user, filled, is_being_killed, page_size, pud_size, reschedule,
-    shared, AddressSpace, Arc, Caller, Mutex, Outlet, Slice, SpinGuard, SpinLock, Subscription,
-    WaitQueue,
+    boxed, copies_protected_pins, current_user, defaults, is_being_killed, page_size, pud_size,
+    reschedule, shared, AddressSpace, Arc, Box, Caller, Mutex, Outlet, Slice, SpinGuard, SpinLock,
+    Subscription, WaitQueue,
 };
+use backend::{copy_in, copy_out};
 pub(crate) use error::{Error, Result};
+pub(crate) use helpers::{await_notifiers, cpu_count, this_cpu, tick, Tables};
 pub(crate) use invalidation::{Invalidation, Kind};
 
 /// Which signals end a sleep.

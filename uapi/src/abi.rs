@@ -70,6 +70,10 @@ pub const EVENT_FLAG_UNMAPPED: u32 = 1 << 1;
 pub const EVENT_FLAG_REPLACED: u32 = 1 << 2;
 /// The region was one-shot, and has gone.
 pub const EVENT_FLAG_ENDED: u32 = 1 << 3;
+/// The region has the pages that it had before it was hit, and stays.
+pub const EVENT_FLAG_KEPT: u32 = 1 << 4;
+/// It surely has not.
+pub const EVENT_FLAG_CHANGED: u32 = 1 << 5;
 
 /// Events say why they fired.
 pub const FEATURE_REASONS: u32 = 1 << 0;
@@ -81,11 +85,15 @@ pub const FEATURE_ORDINARY: u32 = 1 << 2;
 pub const FEATURE_REPLACE: u32 = 1 << 3;
 /// The word after the counter counts how many of the file's descriptors have been closed.
 pub const FEATURE_CLOSES: u32 = 1 << 4;
+/// Allows [`REGISTER_FLAG_CERTAIN`].
+pub const FEATURE_CERTAIN: u32 = 1 << 5;
 
 /// The region leaves as its event is read, and that `read` does not wait.
 pub const REGISTER_FLAG_ONE_SHOT: u32 = FEATURE_ONE_SHOT;
 /// Fail with `ENXIO` unless `start` is in ordinary memory.
 pub const REGISTER_FLAG_ORDINARY: u32 = FEATURE_ORDINARY;
+/// Its events have [`EVENT_FLAG_KEPT`] or [`EVENT_FLAG_CHANGED`], where either can be proved.
+pub const REGISTER_FLAG_CERTAIN: u32 = FEATURE_CERTAIN;
 
 /// The type byte of the ioctl numbers.
 pub const MAGIC: u8 = b'U';

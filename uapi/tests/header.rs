@@ -47,6 +47,8 @@ fn facts() -> Vec<(String, usize)> {
         region = "region", old_cookie = "old_cookie"));
     facts.extend(constants!(FEATURE_ONE_SHOT, FEATURE_ORDINARY, FEATURE_REPLACE, REPLACE_REGION));
     facts.extend(constants!(REGISTER_FLAG_ONE_SHOT, REGISTER_FLAG_ORDINARY, EVENT_FLAG_ENDED));
+    facts.extend(constants!(FEATURE_CERTAIN, REGISTER_FLAG_CERTAIN));
+    facts.extend(constants!(EVENT_FLAG_KEPT, EVENT_FLAG_CHANGED));
     facts
 }
 

@@ -1,6 +1,7 @@
 /*
  * Makes a UCX cache of its own, as UCC does. Its backend only counts, unless ACCESS has the flags to
- * pin with. With BEYOND, it uses addresses beyond user space, as Intel's GPUs do.
+ * pin with. With BEYOND, it uses addresses beyond user space, as Intel's GPUs do. With DISTURB,
+ * things that change no page come before its first hit.
  */
 #include "buffer.h"
 #include <infiniband/verbs.h>
@@ -55,6 +56,7 @@ static ucs_rcache_t *new_cache(void)
 	params.region_struct_size = sizeof(struct region);
 	params.ucm_events = UCM_EVENT_VM_UNMAPPED;
 	params.ops = &ops;
+	params.flags = UCS_RCACHE_FLAG_PURGE_ON_FORK;
 	CHECK(ucs_rcache_create(&params, "test", NULL, &cache) == UCS_OK);
 	return cache;
 }
@@ -69,6 +71,12 @@ static void try_a_cache(void)
 	if (getenv("BEYOND"))
 		buffer.start = (char *)(1ul << 56);
 	CHECK(misses(cache, buffer));
+	if (getenv("DISTURB")) {
+		CHECK(!madvise(buffer.start, LENGTH, MADV_PAGEOUT));
+		if (fork() == 0)
+			_exit(0);
+		wait(NULL);
+	}
 	is_cached = !misses(cache, buffer);
 	apply(PUNCH, buffer);
 	printf("%s, %s\n", is_cached ? "cached" : "uncached", misses(cache, buffer) ? "fresh" : "stale");

@@ -24,6 +24,7 @@ stage_bench() {
     make -C userspace install PREFIX="$STAGE/release"
     local compile=(mpicc.openmpi -O2 -Wall -Wextra -Werror userspace/bench/src/patterns.c)
     local libraries=(-lopen-pal -lucp -lucs -libverbs)
+    mpicc.openmpi -O2 -Wall -Wextra -Werror userspace/bench/src/loops.c -o "$STAGE/bin/loops"
     "${compile[@]}" -o "$STAGE/bin/patterns" "${libraries[@]}" -lfabric
     "${compile[@]}" -o "$STAGE/bin/patterns-static" -l:libfabric.a "${libraries[@]}" \
         -l:libpsm2.so.2 -l:librdmacm.so.1 -lefa -latomic
@@ -34,7 +35,7 @@ stage_bench() {
 
 bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
-    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files preload patterns}"
+    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files neighbours preload patterns jobs}"
     build_module
     need rdma peers plot mpi
     find_ucx_source

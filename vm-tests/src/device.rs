@@ -19,8 +19,12 @@ pub use ummunotify_uapi::*;
 /// An address that is never mapped.
 pub const BAD_POINTER: usize = 8;
 
-pub const ALL_FEATURES: u32 =
-    FEATURE_REASONS | FEATURE_ONE_SHOT | FEATURE_ORDINARY | FEATURE_REPLACE | FEATURE_CLOSES;
+pub const ALL_FEATURES: u32 = FEATURE_REASONS
+    | FEATURE_ONE_SHOT
+    | FEATURE_ORDINARY
+    | FEATURE_REPLACE
+    | FEATURE_CLOSES
+    | FEATURE_CERTAIN;
 
 pub struct Dev {
     pub file: File,

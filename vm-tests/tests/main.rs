@@ -5,6 +5,7 @@
 //! `old_stacks` and `other_mpis` on request.
 
 mod abi {
+    mod certain;
     mod fdinfo;
     mod features;
     mod filter;
@@ -21,6 +22,7 @@ mod harm {
     mod blocking;
     mod lifetime;
     mod limits;
+    mod neighbours;
     pub mod random;
 }
 mod integration;

@@ -18,14 +18,25 @@ fn verdict<'a>(report: &'a Value, name: &str) -> &'a Value {
 fn the_command_passes_for_an_ordinary_user() {
     let (status, report) = run_json(NOBODY, "ulimit -l 8192; ummunotify selftest");
     assert_eq!((status, &report["passed"]), (0, &Value::Bool(true)), "{report:#}");
-    for name in ["munmap", "punch-by-another-process", "fork", "read-against-punch"] {
+    for name in
+        ["munmap", "punch-by-another-process", "read-against-punch", "compare-against-punch"]
+    {
         assert_eq!(verdict(&report, name), "caught", "{report:#}");
     }
+    assert_eq!(verdict(&report, "huge-page-split"), "harmless");
     let has_guards = vm_tests::is_offered("guard-markers/anonymous");
     assert_eq!(
         verdict(&report, "guard-markers"),
         if has_guards { "caught" } else { "not_offered" }
     );
+}
+
+#[test]
+#[serial]
+fn on_one_cpu_it_says_what_it_has_not_proved() {
+    let (status, text) = run(NOBODY, "taskset 1 ummunotify selftest");
+    let wanted = ["Not proved: that a pin made during", "needs two CPUs", "Passed in part"];
+    assert!(status == 0 && wanted.iter().all(|it| text.contains(it)), "{text}");
 }
 
 #[test]

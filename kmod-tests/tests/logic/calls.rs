@@ -9,7 +9,6 @@ use crate::{
     span::Span,
     sys::{backend, Error, Invalidation, Kind},
     uapi,
-    watcher::Watcher,
 };
 
 const PUD: usize = 1 << 30;
@@ -74,7 +73,7 @@ fn cookies_that_share_a_long_path_are_told_apart() {
 fn a_protection_change_from_address_0_is_not_waited_for() {
     let device = Device::open(defaults(), 0);
     device.register(Span::default(), 1).unwrap();
-    backend::notify(Watcher::start, &Invalidation::new(1, 0, PUD, Kind::ProtectionVma).unwrap());
+    backend::start(&Invalidation::new(1, 0, PUD, Kind::ProtectionVma).unwrap());
     assert_eq!((device.counter(), device.register(Span::default(), 2)), (1, Ok(())));
 }
 

@@ -7,9 +7,8 @@ use crate::{
     quota::Quotas,
     settings::{Limits, Settings},
     span::Span,
-    sys::{backend::notify, user::Writer, Arc, Invalidation, Kind, Outlet, Result},
+    sys::{backend, user::Writer, Arc, Invalidation, Kind, Outlet, Result},
     uapi::{self, Event},
-    watcher::Watcher,
 };
 use fastrand::Rng;
 
@@ -18,6 +17,12 @@ pub const SETTINGS: Settings =
 
 /// The inverse of the multiplier that scrambles cookies, with which a test can choose their paths.
 pub const UNSCRAMBLE: u64 = 0xf1de_83e1_9937_733d;
+
+pub const CERTAIN_ONCE: u32 = uapi::REGISTER_FLAG_CERTAIN | uapi::REGISTER_FLAG_ONE_SHOT;
+
+pub fn bytes(pages: std::ops::Range<usize>) -> Span {
+    Span { first: pages.start * 4096, last: pages.end * 4096 - 1 }
+}
 
 pub fn defaults() -> Limits {
     SETTINGS.limits(64 << 30)
@@ -89,8 +94,8 @@ impl Device {
 /// A whole invalidation, from its start to its end.
 pub fn invalidate(span: Span, kind: Kind) {
     let invalidation = Invalidation::new(1, span.first, span.end(), kind).unwrap();
-    notify(Watcher::start, &invalidation);
-    notify(Watcher::end, &invalidation);
+    backend::start(&invalidation);
+    backend::end(&invalidation);
 }
 
 /// A span in a space so small that many overlap.

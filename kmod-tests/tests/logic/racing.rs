@@ -13,13 +13,12 @@ use crate::{
     span::Span,
     sys::{
         backend::{
-            notify,
+            self,
             scheduler::{Pause, SCHEDULER},
         },
         Error, Invalidation,
     },
     uapi::{self, Event},
-    watcher::Watcher,
 };
 use fastrand::Rng;
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
@@ -61,7 +60,7 @@ impl World {
         let (span, (kind, reason)) = (random_span(&mut self.rng), random_kind(&mut self.rng));
         self.next_key += 1;
         let invalidation = Invalidation { key: self.next_key, span, kind };
-        notify(Watcher::start, &invalidation);
+        backend::start(&invalidation);
         self.regions.values_mut().for_each(|region| region.hit(span, reason));
         self.under_way.push((invalidation, reason));
     }
@@ -69,7 +68,7 @@ impl World {
     fn end(&mut self) {
         assert!(!self.under_way.is_empty(), "a call sleeps with nothing under way");
         let (invalidation, _) = self.under_way.swap_remove(self.rng.usize(..self.under_way.len()));
-        notify(Watcher::end, &invalidation);
+        backend::end(&invalidation);
     }
 
     fn run(&mut self, pause: Pause) {
@@ -139,7 +138,7 @@ impl Client {
         cookies
     }
 
-    /// Drains as our first library does, which stops after as many events as the counter has gained.
+    /// Drains as a client may that stops after as many events as the counter has gained.
     fn drain_by_the_counter(&mut self) {
         let mut due = self.world.borrow().untold();
         let mut budget = self.device.counter() - self.seen;
@@ -220,7 +219,10 @@ fn soak() {
     };
     let (first, operations) = (setting("SEED", 1000), setting("OPERATIONS", 1_000_000_000u64));
     for seed in first..first + operations.div_ceil(STEPS) {
-        let outcome = std::panic::catch_unwind(|| run(seed, STEPS as usize));
+        let outcome = std::panic::catch_unwind(|| {
+            run(seed, STEPS as usize);
+            crate::frames::run(seed, STEPS as usize / 20);
+        });
         assert!(outcome.is_ok(), "failed: repeat it with SEED={seed}");
     }
     println!("{operations} operations, with seeds from {first}");

@@ -7,7 +7,7 @@
 pub(crate) mod scheduler;
 mod sync;
 
-use super::{Error, Invalidation, Result, Sleep};
+use super::{Error, Invalidation, Result, Sleep, Tables};
 use crate::watcher::Watcher;
 use std::cell::{Cell, RefCell};
 
@@ -30,9 +30,19 @@ thread_local! {
     static SUBSCRIBERS: RefCell<Vec<Arc<Watcher>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Calls `method` of every subscriber, as the kernel does at an invalidation's start and end.
-pub(crate) fn notify(method: fn(&Watcher, &Invalidation), invalidation: &Invalidation) {
-    SUBSCRIBERS.with_borrow(|all| all.iter().for_each(|one| method(one, invalidation)));
+/// Tells every subscriber, as the kernel does. One may unsubscribe meanwhile.
+pub(crate) fn start(invalidation: &Invalidation) {
+    let all = SUBSCRIBERS.with_borrow(Vec::clone);
+    all.iter()
+        .for_each(|one| one.start(invalidation, Tables::default()));
+}
+
+pub(crate) fn end(invalidation: &Invalidation) {
+    SUBSCRIBERS.with_borrow(|all| all.iter().for_each(|one| one.end(invalidation)));
+}
+
+pub(crate) fn subscribers() -> usize {
+    SUBSCRIBERS.with_borrow(Vec::len)
 }
 
 pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
@@ -43,8 +53,8 @@ pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
     Ok(Arc::new(value))
 }
 
-pub(crate) fn filled<T: Copy>(value: T, len: usize) -> Result<Slice<T>> {
-    Ok(vec![value; len])
+pub(crate) fn defaults<T: Default>(len: usize) -> Result<Slice<T>> {
+    Ok((0..len).map(|_| T::default()).collect())
 }
 
 pub(crate) fn reschedule() {}
@@ -103,6 +113,8 @@ pub(crate) struct Outlet {
     pub(crate) closes: Cell<u64>,
     /// How many times SIGIO would have been sent.
     pub(crate) signals: Cell<u64>,
+    /// How many times those in `poll` would have been woken.
+    pub(crate) wakes: Cell<u64>,
     readers: WaitQueue,
 }
 
@@ -120,11 +132,11 @@ impl Outlet {
     }
 
     pub(crate) fn wake_waiters(&self) {
+        self.wakes.set(self.wakes.get() + 1);
         self.readers.wake_all();
     }
 
-    pub(crate) fn wake(&self) {
-        self.wake_waiters();
+    pub(crate) fn signal(&self) {
         self.signals.set(self.signals.get() + 1);
     }
 }
@@ -175,6 +187,7 @@ impl Subscription {
             INTERRUPTIONS.set((left - 1, is_pending));
             return Err(Error::EINTR);
         }
+        scheduler::pause(scheduler::Pause::Subscribing);
         SUBSCRIBERS.with_borrow_mut(|all| all.push(watcher.clone()));
         Ok(Self(watcher))
     }

@@ -11,6 +11,10 @@ pub(crate) enum Pause {
     Preempted,
     /// It cannot go on until something wakes it.
     Asleep,
+    /// It is about to subscribe, which waits for every invalidation that is under way.
+    Subscribing,
+    /// It is reading the page tables, with no lock.
+    Unlocked,
 }
 
 /// Returns whether to send a signal, which ends a sleep.
@@ -21,7 +25,7 @@ thread_local! {
 }
 
 /// The other tasks are never paused themselves. With none, every sleep ends in a signal.
-pub(super) fn pause(why: Pause) -> bool {
+pub(crate) fn pause(why: Pause) -> bool {
     let Some(mut scheduler) = SCHEDULER.take() else {
         return true;
     };

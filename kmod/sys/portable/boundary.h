@@ -16,6 +16,10 @@ struct umn_watcher;
  */
 enum umn_kind {
   umn_kind_Unmap,
+  /**
+   * An unmap by a task of another address space.
+   */
+  umn_kind_ForeignUnmap,
   umn_kind_ProtectionVma,
   umn_kind_ProtectionPage,
   umn_kind_SoftDirty,
@@ -120,11 +124,17 @@ struct umn_outlet *umn_rs_outlet(const struct umn_opened *opened);
  */
 void umn_rs_fdinfo(const struct umn_opened *opened, struct seq_file *out);
 
+/**
+ * # Safety
+ *
+ * Only for a notifier of `mm` to call.
+ */
 void umn_rs_start(const struct umn_watcher *watcher,
                   uintptr_t key,
                   uintptr_t start,
                   uintptr_t end,
-                  enum umn_kind kind);
+                  enum umn_kind kind,
+                  struct mm_struct *mm);
 
 void umn_rs_end(const struct umn_watcher *watcher,
                 uintptr_t key,
@@ -207,9 +217,9 @@ extern void umn_outlet_free(struct umn_outlet *outlet);
 extern uint64_t *umn_outlet_counter(struct umn_outlet *outlet);
 
 /**
- * Wakes the readers, and sends SIGIO.
+ * Sends SIGIO.
  */
-extern void umn_outlet_wake(struct umn_outlet *outlet);
+extern void umn_outlet_signal(struct umn_outlet *outlet);
 
 /**
  * Takes a reference to the caller's `mm`. Returns null in a kernel thread.

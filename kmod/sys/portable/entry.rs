@@ -8,7 +8,7 @@ use super::{boxed, ffi, Arc, Box};
 use crate::{
     quota::Quotas,
     settings::Settings,
-    sys::{opened::Opened, user::Writer, Error, Invalidation, Kind},
+    sys::{opened::Opened, user::Writer, Error, Invalidation, Kind, Tables},
     watcher::Watcher,
 };
 use core::{
@@ -101,10 +101,21 @@ unsafe extern "C" fn umn_rs_fdinfo(opened: &Opened, out: *mut ffi::seq_file) {
     opened.file.fdinfo(show);
 }
 
+/// # Safety
+///
+/// Only for a notifier of `mm` to call.
 #[no_mangle]
-extern "C" fn umn_rs_start(watcher: &Watcher, key: usize, start: usize, end: usize, kind: Kind) {
+unsafe extern "C" fn umn_rs_start(
+    watcher: &Watcher,
+    key: usize,
+    start: usize,
+    end: usize,
+    kind: Kind,
+    mm: *mut ffi::mm_struct,
+) {
     if let Some(invalidation) = Invalidation::new(key, start, end, kind) {
-        watcher.start(&invalidation);
+        // SAFETY: We are inside one of its notifiers.
+        watcher.start(&invalidation, unsafe { Tables::new(mm.cast()) });
     }
 }
 

@@ -72,8 +72,8 @@ extern "C" {
     pub(crate) fn umn_outlet_new(readers: NonNull<wait_queue_head>) -> Option<NonNull<umn_outlet>>;
     pub(crate) fn umn_outlet_free(outlet: NonNull<umn_outlet>);
     pub(crate) fn umn_outlet_counter(outlet: NonNull<umn_outlet>) -> NonNull<u64>;
-    /// Wakes the readers, and sends SIGIO.
-    pub(crate) fn umn_outlet_wake(outlet: NonNull<umn_outlet>);
+    /// Sends SIGIO.
+    pub(crate) fn umn_outlet_signal(outlet: NonNull<umn_outlet>);
 
     /// Takes a reference to the caller's `mm`. Returns null in a kernel thread.
     pub(crate) fn umn_mm_grab() -> Option<NonNull<mm_struct>>;

@@ -63,11 +63,11 @@ pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
     Ok(Box(Allocation(memory)))
 }
 
-pub(crate) fn filled<T: Copy>(value: T, len: usize) -> Result<Slice<T>> {
+pub(crate) fn defaults<T: Default>(len: usize) -> Result<Slice<T>> {
     let memory = allocate::<T>(len)?;
     for index in 0..len {
         // SAFETY: There is aligned room for `len` of them.
-        unsafe { memory.add(index).write(value) };
+        unsafe { memory.add(index).write(T::default()) };
     }
     Ok(Box(Allocation(NonNull::slice_from_raw_parts(memory, len))))
 }

@@ -21,7 +21,7 @@ mod outlet;
 mod sync;
 
 pub(crate) use ffi::{umn_copy_in as copy_in, umn_copy_out as copy_out};
-pub(crate) use heap::{boxed, filled, shared, Arc, Box, Slice};
+pub(crate) use heap::{boxed, defaults, shared, Arc, Box, Slice};
 pub(crate) use notifier::{AddressSpace, Caller, Subscription};
 pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};

@@ -4,7 +4,7 @@
 
 use super::{ffi, heap::Allocation, Arc};
 use crate::{
-    sys::{Error, Result},
+    sys::{Error, Result, Tables},
     watcher::Watcher,
 };
 use core::{marker::PhantomData, mem::ManuallyDrop, ptr::NonNull};
@@ -33,7 +33,7 @@ impl AddressSpace {
     pub(crate) fn caller(&self) -> Option<Caller<'_>> {
         // SAFETY: The `mm` is alive, by the type invariant.
         let end = unsafe { ffi::umn_mm_end_if_current(self.0) };
-        (end != 0).then_some(Caller(end, PhantomData))
+        (end != 0).then_some(Caller(end, self, PhantomData))
     }
 }
 
@@ -46,8 +46,8 @@ impl Drop for AddressSpace {
 
 /// # Invariants
 ///
-/// The calling task has an `mm`. The raw pointer in the marker keeps this from leaving that task.
-pub(crate) struct Caller<'a>(usize, PhantomData<&'a *mut ()>);
+/// The calling task runs in that address space. The raw pointer in the marker keeps this from leaving that task.
+pub(crate) struct Caller<'a>(usize, &'a AddressSpace, PhantomData<*mut ()>);
 
 impl Caller<'_> {
     pub(crate) fn address_space_end(&self) -> usize {
@@ -67,6 +67,11 @@ impl Caller<'_> {
         // SAFETY: This task has an `mm`, by the type invariant.
         let mapping = unsafe { ffi::umn_mapping_at(address) };
         mapping.is_accessible && !mapping.is_a_drivers
+    }
+
+    pub(crate) fn tables(&self) -> Tables<'_> {
+        // SAFETY: The calling task is a user of the `mm`, by the type invariant.
+        unsafe { Tables::new(self.1 .0.as_ptr().cast()) }
     }
 
     pub(crate) fn has_signal(&self) -> bool {

@@ -51,14 +51,15 @@ impl Outlet {
         self.readers.wait_until(Sleep::Interruptible, readable)
     }
 
+    #[inline]
     pub(crate) fn wake_waiters(&self) {
         self.readers.wake_all();
     }
 
     #[inline]
-    pub(crate) fn wake(&self) {
+    pub(crate) fn signal(&self) {
         // SAFETY: We own the outlet, by the type invariant.
-        unsafe { ffi::umn_outlet_wake(self.raw) }
+        unsafe { ffi::umn_outlet_signal(self.raw) }
     }
 
     pub(super) fn raw(&self) -> NonNull<ffi::umn_outlet> {

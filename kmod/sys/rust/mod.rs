@@ -50,8 +50,14 @@ pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
     Arc::new(value, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
 }
 
-pub(crate) fn filled<T: Copy>(value: T, len: usize) -> Result<Slice<T>> {
-    KVec::from_elem(value, len, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
+pub(crate) fn defaults<T: Default>(len: usize) -> Result<Slice<T>> {
+    let mut slice = KVec::with_capacity(len, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))?;
+    for _ in 0..len {
+        slice
+            .push_within_capacity(T::default())
+            .or(Err(Error::ENOMEM))?;
+    }
+    Ok(slice)
 }
 
 /// What one page of PMD entries maps: the unit in which hugetlb shares page tables.

@@ -6,7 +6,7 @@
 
 use super::{boxed, Arc, Box};
 use crate::{
-    sys::{Error, Invalidation, Kind, Result},
+    sys::{Error, Invalidation, Kind, Result, Tables},
     watcher::Watcher,
 };
 use core::{marker::PhantomData, ptr};
@@ -90,6 +90,11 @@ impl Caller<'_> {
         }
     }
 
+    pub(crate) fn tables(&self) -> Tables<'_> {
+        // SAFETY: The calling task is a user of the `mm`, by the type invariant.
+        unsafe { Tables::new(self.0.as_raw().cast()) }
+    }
+
     pub(crate) fn has_signal(&self) -> bool {
         current!().signal_pending()
     }
@@ -124,15 +129,16 @@ impl Link {
     /// # Safety
     ///
     /// `notifier` must be in a `Link` that lives for `'a`.
-    #[inline(always)]
+    #[inline]
     unsafe fn watcher<'a>(notifier: *mut bindings::mmu_notifier) -> &'a Watcher {
         // SAFETY: `notifier` is that field of a live `Link`, as the caller promises.
         unsafe { &(*container_of!(Opaque::cast_from(notifier), Self, notifier)).watcher }
     }
 
-    #[inline(always)]
+    #[inline]
     fn describe(range: &bindings::mmu_notifier_range) -> Option<Invalidation> {
         let kind = match range.event {
+            // On these kernels, no call of another process's unmaps through a shared file.
             bindings::mmu_notifier_event_MMU_NOTIFY_UNMAP => Kind::Unmap,
             bindings::mmu_notifier_event_MMU_NOTIFY_PROTECTION_VMA => Kind::ProtectionVma,
             bindings::mmu_notifier_event_MMU_NOTIFY_PROTECTION_PAGE => Kind::ProtectionPage,
@@ -153,7 +159,8 @@ impl Link {
         // owner is waiting for us.
         let (watcher, range) = unsafe { (Self::watcher(notifier), &*range) };
         if let Some(invalidation) = Self::describe(range) {
-            watcher.start(&invalidation);
+            // SAFETY: We are inside one of its notifiers.
+            watcher.start(&invalidation, unsafe { Tables::new(range.mm.cast()) });
         }
         0
     }

@@ -7,7 +7,7 @@ use crate::sys::{Error, Result, Sleep};
 use core::{pin::Pin, ptr};
 use kernel::{
     alloc::{
-        flags::{GFP_KERNEL_ACCOUNT, __GFP_ZERO},
+        flags::{__GFP_ZERO, GFP_KERNEL_ACCOUNT},
         KBox,
     },
     bindings,
@@ -74,10 +74,9 @@ impl Outlet {
         self.readers.wake_all();
     }
 
-    /// Wakes those, and sends SIGIO. Never sleeps.
+    /// Sends SIGIO. Never sleeps.
     #[inline]
-    pub(crate) fn wake(&self) {
-        self.wake_waiters();
+    pub(crate) fn signal(&self) {
         let (signal, band) = (bindings::SIGIO as c_int, bindings::POLL_IN as c_int);
         // SAFETY: It is a fasync list, by the type invariant.
         unsafe { bindings::kill_fasync(self.fasync.get(), signal, band) };

@@ -52,11 +52,15 @@ struct ummunotify_event {
 #define UMMUNOTIFY_FEATURE_REPLACE	(1 << 3)
 /* The __u64 after the counter counts how many of the file's descriptors have been closed. */
 #define UMMUNOTIFY_FEATURE_CLOSES	(1 << 4)
+/* This allows the flag of the same name. */
+#define UMMUNOTIFY_FEATURE_CERTAIN	(1 << 5)
 
 /* The region leaves as its event is read, and that read() does not wait. */
 #define UMMUNOTIFY_REGISTER_FLAG_ONE_SHOT	(1 << 1)
 /* Fail with ENXIO unless start is in ordinary memory. */
 #define UMMUNOTIFY_REGISTER_FLAG_ORDINARY	(1 << 2)
+/* Its events have the KEPT or the CHANGED flag, where either can be proved. */
+#define UMMUNOTIFY_REGISTER_FLAG_CERTAIN	(1 << 5)
 
 /* Pages of a region changed. */
 #define UMMUNOTIFY_EVENT_TYPE_INVAL	0
@@ -71,5 +75,9 @@ struct ummunotify_event {
 #define UMMUNOTIFY_EVENT_FLAG_REPLACED	(1 << 2)
 /* The region was one-shot, and has gone. */
 #define UMMUNOTIFY_EVENT_FLAG_ENDED	(1 << 3)
+/* The region has the pages that it had before it was hit, and stays. */
+#define UMMUNOTIFY_EVENT_FLAG_KEPT	(1 << 4)
+/* It surely has not. */
+#define UMMUNOTIFY_EVENT_FLAG_CHANGED	(1 << 5)
 
 #endif /* _LINUX_UMMUNOTIFY_H */

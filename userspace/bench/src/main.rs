@@ -6,6 +6,7 @@ mod hit_costs;
 mod holds;
 mod module_costs;
 mod native;
+mod neighbours;
 mod peers;
 mod preload_costs;
 mod workload;
@@ -28,6 +29,8 @@ fn main() -> ExitCode {
             ("unmap", _) => in_child(module_costs::unmap_and_remap),
             ("identical" | "holds", _) => in_child(holds::run),
             ("files", _) => in_child(module_costs::many_files),
+            ("neighbours", _) => in_child(neighbours::run),
+            ("jobs", _) => in_child(preload_costs::jobs),
             ("preload", _) => in_child(preload_costs::hits),
             ("patterns", only) => in_child(|| preload_costs::patterns(only)),
             _ => return usage(),

@@ -62,10 +62,12 @@ static char *cache_many(void *in, size_t count)
 	return all;
 }
 
+/* The depth of UCX's page table depends on the address, so that is fixed. */
 static double hit(void)
 {
-	char *buffer = map(NULL, LENGTH);
+	static char *buffer;
 
+	buffer = buffer ?: map((void *)0x200000000000, LENGTH);
 	return LEAST(30, , for (int i = 0; i < 100; i++) stack->use(cache, buffer, LENGTH)) / 100;
 }
 

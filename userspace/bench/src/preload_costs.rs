@@ -30,6 +30,19 @@ pub fn hits() {
     }
 }
 
+/// The guest has one clock, so a figure is for both ranks and the kernel's side of Soft-RoCE.
+pub fn jobs() {
+    // With a fixed threshold, glibc unmaps each large buffer as it is freed.
+    const MPIRUN: &str = "MALLOC_MMAP_THRESHOLD_=131072 mpirun.openmpi --allow-run-as-root -n 2 \
+        --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca pml ucx --mca osc ucx";
+    let columns = ["loop", "KiB", "stock", "under the launcher", "ratio"];
+    table("A round of a job of two ranks, over UCX (instructions)", &columns);
+    for (name, kib) in ["bandwidth", "allreduce"].into_iter().flat_map(|it| [(it, 64), (it, 640)]) {
+        let [stock, ours] = both(MPIRUN, &format!("loops {name} {}", kib << 10), "watched");
+        println!("| {name} | {kib} | {stock} | {ours} | {:.3}× |", ours as f64 / stock as f64);
+    }
+}
+
 /// `only` picks one pattern.
 pub fn patterns(only: &str) {
     const ALL: &[&str] = &["ucp", "rcache", "fabric"];

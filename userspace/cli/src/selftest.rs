@@ -17,6 +17,8 @@ use ummunotify_selftest::{
 #[serde(rename_all = "snake_case")]
 enum Verdict {
     NotOffered,
+    /// The kernel left the pinned page alone, so a silent module would have done as well.
+    Harmless,
     Caught,
     /// The trial itself broke, so it shows nothing either way.
     Failed,
@@ -35,12 +37,14 @@ struct Case {
 }
 
 impl Case {
-    fn new(kind: Kind, trial: Trial) -> Self {
+    fn new(kind: Kind, trial: Trial, is_a_race: bool) -> Self {
         let (oracle, replaced) =
             trial.as_ref().map_or((None, false), |seen| (Some(seen.oracle), seen.went_stale));
         let (verdict, reason) = match trial {
             Ok(seen) if seen.is_miss() => (Verdict::Missed, None),
-            Ok(_) => (Verdict::Caught, None),
+            // A race is won by keeping the pin good.
+            Ok(seen) if seen.went_stale || is_a_race => (Verdict::Caught, None),
+            Ok(_) => (Verdict::Harmless, None),
             Err(Obstacle::NotOffered(reason)) => (Verdict::NotOffered, Some(reason)),
             Err(Obstacle::Failed(reason)) => (Verdict::Failed, Some(reason)),
         };
@@ -70,6 +74,8 @@ pub struct Report {
     error: Option<String>,
     /// The reason for each kind of memory that could not be had.
     memory_not_offered: BTreeMap<&'static str, String>,
+    /// The reason for each. What they would have proved is not proved.
+    races_not_run: BTreeMap<&'static str, String>,
     results: Vec<Outcome>,
 }
 
@@ -86,11 +92,15 @@ pub fn run() -> Report {
     for way in WAYS {
         let kinds =
             way.kinds.iter().filter(|kind| !report.memory_not_offered.contains_key(kind.name()));
-        let cases = kinds.map(|&kind| Case::new(kind, way.try_on(kind, &Oracle::ALL))).collect();
+        let cases =
+            kinds.map(|&kind| Case::new(kind, way.try_on(kind, &Oracle::ALL), false)).collect();
         report.results.push(Outcome::new(way.name, cases));
     }
     for race in RACES {
-        let case = Case::new(race.kind(), race.run(&Oracle::ALL));
+        let case = Case::new(race.kind(), race.run(&Oracle::ALL), true);
+        if let (Verdict::NotOffered, Some(reason)) = (case.verdict, &case.reason) {
+            report.races_not_run.insert(race.name, reason.clone());
+        }
         report.results.push(Outcome::new(race.name, vec![case]));
     }
     // With nothing caught, nothing was proved.
@@ -102,6 +112,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::NotOffered => "not offered",
+            Self::Harmless => "harmless",
             Self::Caught => "caught",
             Self::Failed => "FAILED",
             Self::Missed => "MISSED",
@@ -141,12 +152,20 @@ impl fmt::Display for Report {
             Oracle::ALL.into_iter().filter(|&one| cases().any(|case| case.oracle == Some(one)));
         let used = Vec::from_iter(used.map(Oracle::name));
         let count = |verdict| self.results.iter().filter(|way| way.verdict == verdict).count();
+        if let Some(reason) = self.races_not_run.values().next() {
+            writeln!(f, "\nNot proved: that a pin made during a change is safe, since {reason}.")?;
+        }
+        let result = match (self.passed, self.races_not_run.is_empty()) {
+            (true, true) => "Passed",
+            (true, false) => "Passed in part",
+            (false, _) => "FAILED",
+        };
         writeln!(
             f,
-            "\n{} on Linux {}: {} caught, {} missed, {} failed to run, {} not offered. Pins: {}.",
-            if self.passed { "Passed" } else { "FAILED" },
+            "\n{result} on Linux {}: {} caught, {} harmless, {} missed, {} failed to run, {} not offered. Pins: {}.",
             self.kernel,
             count(Verdict::Caught),
+            count(Verdict::Harmless),
             count(Verdict::Missed),
             count(Verdict::Failed),
             count(Verdict::NotOffered),

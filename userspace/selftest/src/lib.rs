@@ -1,7 +1,8 @@
 //! Proves the device's guarantee on the running kernel, without privileges.
 //!
 //! Each trial pins a page for real, does something that may replace it, stores through the CPU,
-//! and reads back through the pin. A difference with no event is a miss.
+//! and reads back through the pin. A difference with no event is a miss, and so is one that a
+//! certain watch calls kept.
 
 pub mod calls;
 pub mod child;
@@ -14,6 +15,7 @@ pub mod ways;
 use pin::Oracle;
 use serde::{Deserialize, Serialize};
 use std::io;
+use ummunotify::Monitor;
 
 /// What one trial showed.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -31,6 +33,13 @@ impl Observation {
     pub fn is_miss(&self) -> bool {
         self.went_stale && !self.reported
     }
+}
+
+/// Drains, and returns whether any event was one after which a cache would drop its pin.
+fn has_dropped(monitor: &Monitor) -> Result<bool, Obstacle> {
+    let mut has_dropped = false;
+    monitor.process(|event| has_dropped |= !event.kept)?;
+    Ok(has_dropped)
 }
 
 /// Why a trial showed nothing.

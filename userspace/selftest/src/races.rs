@@ -5,6 +5,7 @@
 use crate::{
     calls::{advise, page_size},
     child::isolated,
+    has_dropped,
     memory::{Kind, Mapping},
     pin::{Oracle, Pin},
     Observation, Obstacle, Trial,
@@ -18,7 +19,7 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
-use ummunotify::Monitor;
+use ummunotify::{Monitor, WatchOptions};
 
 /// The length of the range that is zapped.
 pub const PAGES: usize = 4096;
@@ -41,6 +42,8 @@ pub enum Zap {
 pub enum Racer {
     Register,
     Read,
+    /// The read of a certain watch, whose page was pinned before the zap.
+    Compare,
 }
 
 /// A call against an invalidation.
@@ -53,11 +56,13 @@ pub struct Race {
 }
 
 /// Each call against each invalidation.
-pub const RACES: [Race; 4] = [
+pub const RACES: [Race; 6] = [
     Race { name: "register-against-dontneed", racer: Racer::Register, zap: Zap::DontNeed },
     Race { name: "register-against-punch", racer: Racer::Register, zap: Zap::HolePunch },
     Race { name: "read-against-dontneed", racer: Racer::Read, zap: Zap::DontNeed },
     Race { name: "read-against-punch", racer: Racer::Read, zap: Zap::HolePunch },
+    Race { name: "compare-against-dontneed", racer: Racer::Compare, zap: Zap::DontNeed },
+    Race { name: "compare-against-punch", racer: Racer::Compare, zap: Zap::HolePunch },
 ];
 
 /// Two CPUs that the caller may use. A zap that is preempted by its racer would hardly race.
@@ -136,21 +141,32 @@ impl Race {
         let (began, mut entered) = (Instant::now(), 0);
         while began.elapsed() < TIME_LIMIT {
             let mut pin = Pin::prepare(oracle)?;
-            if self.racer == Racer::Read {
-                monitor.register(target.clone(), 1)?;
+            match self.racer {
+                Racer::Register => {}
+                Racer::Read => monitor.register(target.clone(), 1)?,
+                Racer::Compare => {
+                    memory.populate();
+                    monitor.register_with(target.clone(), 1, WatchOptions::new().certain())?;
+                    pin.set(target.clone())?;
+                }
             }
             monitor.process(drop)?;
+            let mut is_dropped = false;
             entered += usize::from(track.during(self.zap, &memory, || {
                 match self.racer {
                     Racer::Register => monitor.register(target.clone(), 1)?,
                     Racer::Read => monitor.process(drop)?,
+                    Racer::Compare => return has_dropped(&monitor).map(|has| is_dropped = has),
                 }
                 Ok(pin.set(target.clone())?)
             })?);
+            // Before the check's own store can fire it.
+            is_dropped |= self.racer == Racer::Compare && has_dropped(&monitor)?;
             // The kernel flushes TLBs only after it has ended the invalidation. So `vmsplice` can get
             // the shared page of zeros, which the check's own store then replaces, with an event.
             let went_stale = !pin.is_fresh()?;
-            let seen = Observation { oracle, went_stale, reported: monitor.changed() };
+            let seen =
+                Observation { oracle, went_stale, reported: is_dropped || monitor.changed() };
             monitor.deregister(1)?;
             if seen.is_miss() || entered == ROUNDS {
                 return Ok(seen);

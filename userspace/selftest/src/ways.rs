@@ -3,6 +3,7 @@
 use crate::{
     calls::*,
     child::isolated,
+    has_dropped,
     memory::{Kind, Kind::*, Mapping},
     pin::{Oracle, Pin},
     userfault::move_with_userfaultfd,
@@ -10,7 +11,7 @@ use crate::{
 };
 use nix::errno::Errno;
 use std::{fs, os::unix::fs::FileExt};
-use ummunotify::Monitor;
+use ummunotify::{Monitor, WatchOptions};
 
 /// The number of the page that is pinned.
 pub const PINNED: usize = 5;
@@ -38,13 +39,19 @@ impl Way {
         let page = memory.page(PINNED);
         stamp(page.start);
         monitor.register(page.clone(), 1)?;
+        let certain = Monitor::open()?;
+        certain.register_with(page.clone(), 1, WatchOptions::new().certain())?;
         let pin = Pin::new(oracles, page)?;
-        monitor.process(drop)?;
+        monitor.process(drop).and(certain.process(drop))?;
         (self.action)(&memory)?;
-        let in_time = monitor.changed();
+        let (in_time, dropped_in_time) = (monitor.changed(), has_dropped(&certain)?);
         let went_stale = !pin.is_fresh()?;
         // After the others, it is that last store which may copy the page, and which must be told.
-        let reported = if self.replaces { in_time } else { monitor.changed() };
+        let (is_told, is_dropped) = match self.replaces {
+            true => (in_time, dropped_in_time),
+            false => (monitor.changed(), dropped_in_time || has_dropped(&certain)?),
+        };
+        let reported = is_told && (is_dropped || !went_stale);
         Ok(Observation { oracle: pin.oracle(), went_stale, reported })
     }
 }

@@ -69,22 +69,33 @@ impl Simulator {
 
     /// Reports that `range` was unmapped. It scans every watch.
     pub fn unmap(&self, range: Range<usize>) {
+        self.report(range, true);
+    }
+
+    /// Reports an invalidation of `range` that leaves its pages as they are.
+    pub fn false_alarm(&self, range: Range<usize>) {
+        self.report(range, false);
+    }
+
+    fn report(&self, range: Range<usize>, is_real: bool) {
         let state = &mut *lock(&self.0.state);
         for (&cookie, (region, flags)) in &state.regions {
             let hit = region.start.max(range.start)..region.end.min(range.end);
             if hit.is_empty() {
                 continue;
             }
-            let is_one_shot = flags & uapi::REGISTER_FLAG_ONE_SHOT != 0;
-            let ended = if is_one_shot { uapi::EVENT_FLAG_ENDED } else { 0 };
+            let pending = state.queue.iter_mut().find(|event| event.user_cookie_counter == cookie);
+            let earlier = pending.as_ref().map_or(0, |event| event.flags & REASONS);
+            let reason =
+                if is_real { uapi::EVENT_FLAG_UNMAPPED } else { uapi::EVENT_FLAG_REPLACED };
             let event = |range: &Range<usize>, hint: u32| uapi::Event {
                 kind: uapi::EVENT_TYPE_INVAL,
-                flags: uapi::EVENT_FLAG_UNMAPPED | ended | hint,
+                flags: event_flags(*flags, earlier | reason) | hint,
                 hint_start: range.start as u64,
                 hint_end: range.end as u64,
                 user_cookie_counter: cookie,
             };
-            match state.queue.iter_mut().find(|event| event.user_cookie_counter == cookie) {
+            match pending {
                 Some(pending) => *pending = event(region, 0),
                 None => {
                     state.queue.push_back(event(&hit, uapi::EVENT_FLAG_HINT));
@@ -109,6 +120,19 @@ impl Simulator {
     /// Refuses watches beyond `limit`, as the module's `max_regions` does.
     pub fn set_limit(&self, limit: usize) {
         lock(&self.0.state).limit = Some(limit);
+    }
+}
+
+const REASONS: u32 = uapi::EVENT_FLAG_UNMAPPED | uapi::EVENT_FLAG_REPLACED;
+
+/// Only an unmap is a real change here.
+fn event_flags(region_flags: u32, reasons: u32) -> u32 {
+    let has = |flag: u32| region_flags & flag != 0;
+    let ended = if has(uapi::REGISTER_FLAG_ONE_SHOT) { uapi::EVENT_FLAG_ENDED } else { 0 };
+    match (has(uapi::REGISTER_FLAG_CERTAIN), reasons) {
+        (false, _) => reasons | ended,
+        (true, uapi::EVENT_FLAG_REPLACED) => reasons | uapi::EVENT_FLAG_KEPT,
+        (true, _) => reasons | ended | uapi::EVENT_FLAG_CHANGED,
     }
 }
 
@@ -154,6 +178,10 @@ unsafe impl Device for Simulated {
 
     fn is_simulated(&self) -> bool {
         true
+    }
+
+    fn features(&self) -> u32 {
+        u32::MAX
     }
 
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {

@@ -50,6 +50,16 @@ fn a_held_handle_survives_dontneed() {
 }
 
 #[test]
+fn an_entry_outlives_the_split_of_its_huge_page() {
+    let (memory, rig) = (Mapping::new(Kind::Thp, huge_size()), Rig::new());
+    stamp(memory.start);
+    rig.get(memory.span(0..8));
+    replace(memory.page(100));
+    rig.get(memory.span(0..8));
+    assert_eq!(rig.cache.stats().registrations, 1);
+}
+
+#[test]
 fn dropping_the_old_handle_leaves_the_new_watch() {
     let (memory, rig) = (Mapping::pages(4), Rig::new());
     let a = rig.get(memory.range());

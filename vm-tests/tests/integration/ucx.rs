@@ -77,6 +77,14 @@ fn a_region_that_the_device_refuses_is_not_kept() {
 }
 
 #[test]
+fn a_region_outlives_reclaim_and_a_fork_where_that_is_safe() {
+    vm_tests::system::provide_swap();
+    prints("DISTURB=1 ACCESS=1 rcache", &["uncached"]);
+    let state = if vm_tests::is_offered("copy-on-fork") { "cached" } else { "uncached" };
+    assert_eq!(sh("DISTURB=1 ACCESS=1 ummunotify run --quiet rcache"), format!("{state}, fresh\n"));
+}
+
+#[test]
 fn a_cancelled_thread_finishes_its_miss_first() {
     assert_eq!(sh("CANCEL=1 ummunotify run --quiet rcache"), "cached, fresh\n");
 }

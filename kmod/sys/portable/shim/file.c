@@ -41,9 +41,8 @@ uint64_t *umn_outlet_counter(struct umn_outlet *outlet)
 	return page_address(outlet->page);
 }
 
-void umn_outlet_wake(struct umn_outlet *outlet)
+void umn_outlet_signal(struct umn_outlet *outlet)
 {
-	umn_queue_wake(outlet->readers);
 	kill_fasync(&outlet->fasync, SIGIO, POLL_IN);
 }
 

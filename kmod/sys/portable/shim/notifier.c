@@ -65,7 +65,7 @@ static enum umn_kind kind_of(const struct mmu_notifier_range *range)
 {
 	switch (range->event) {
 	case MMU_NOTIFY_UNMAP:
-		return umn_kind_Unmap;
+		return range->mm == current->mm ? umn_kind_Unmap : umn_kind_ForeignUnmap;
 	case MMU_NOTIFY_PROTECTION_VMA:
 		return umn_kind_ProtectionVma;
 	case MMU_NOTIFY_PROTECTION_PAGE:
@@ -80,7 +80,7 @@ static enum umn_kind kind_of(const struct mmu_notifier_range *range)
 static int range_start(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
 	umn_rs_start(container_of(notifier, struct umn_link, notifier)->watcher, (uintptr_t)range,
-		     range->start, range->end, kind_of(range));
+		     range->start, range->end, kind_of(range), range->mm);
 	return 0;
 }
 

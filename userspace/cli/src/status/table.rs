@@ -4,8 +4,8 @@ use super::{Changes, Process, Report, Totals};
 use std::{fmt, io, io::Write};
 use tabwriter::TabWriter;
 
-const LEGEND: &str = "UNMAPPED, REPLACED and FILTERED count changes to watched memory. \
-                      A filtered one moved no page.";
+const LEGEND: &str = "UNMAPPED and REPLACED count changes to watched memory. \
+                      FILTERED counts those, to any memory, that moved no page.";
 
 impl Report {
     fn table(&self) -> io::Result<String> {

@@ -20,12 +20,32 @@ pub(crate) struct Stale {
 
 pub(crate) type StaleList = SmallVec<[Stale; 2]>;
 
-/// There is one for each cache, and it is never freed.
-pub(crate) struct Guard {
+/// All that a hit reads of a [`Guard`]. A copy saves it a load.
+#[derive(Clone, Copy)]
+pub(crate) struct Gate {
     counter: &'static AtomicU64,
     /// One more than a value of the counter at which this cache had nothing stale, or else 0. One
     /// comparison thus covers a change, a registration that is marked, and a fork.
-    clean_at: ForkWord,
+    clean_at: &'static AtomicU64,
+}
+
+impl Gate {
+    pub(crate) fn shut() -> Self {
+        static ZERO: AtomicU64 = AtomicU64::new(0);
+        Self { counter: &ZERO, clean_at: &ZERO }
+    }
+
+    /// Whether every registration is known to be fresh.
+    #[inline(always)]
+    pub(crate) fn is_open(self) -> bool {
+        let counter = self.counter.load(Ordering::Relaxed);
+        counter.wrapping_add(1) == self.clean_at.load(Ordering::Acquire)
+    }
+}
+
+/// There is one for each cache, and it is never freed.
+pub(crate) struct Guard {
+    pub(crate) gate: Gate,
     pub(super) watcher: &'static Watcher,
     /// Its place in the table's ledgers.
     pub(super) index: usize,
@@ -51,7 +71,8 @@ impl Guard {
         let (clean_at, ledgers) = (ForkWord::new()?, &mut watcher.table()?.ledgers);
         let (counter, index, name) = (watcher.monitor.counter_word(), ledgers.len(), name.into());
         ledgers.push(Default::default());
-        Ok(Box::leak(Box::new(Self { counter, clean_at, watcher, index, name, counts, hooks })))
+        let gate = Gate { counter, clean_at: Box::leak(Box::new(clean_at)).word() };
+        Ok(Box::leak(Box::new(Self { gate, watcher, index, name, counts, hooks })))
     }
 
     /// Whether it can guard another cache called `name`, once its own has gone.
@@ -65,22 +86,20 @@ impl Guard {
         self.watcher.monitor.check_process().is_err()
     }
 
-    /// Whether every registration is known to be fresh. This runs on every hit.
     #[inline(always)]
     pub(crate) fn is_open(&self) -> bool {
-        let counter = self.counter.load(Ordering::Relaxed);
-        counter.wrapping_add(1) == self.clean_at.word().load(Ordering::Acquire)
+        self.gate.is_open()
     }
 
     pub(super) fn close(&self) {
-        self.clean_at.word().store(0, Ordering::Release);
+        self.gate.clean_at.store(0, Ordering::Release);
     }
 
     /// Lets hits through again if nothing is stale. Returns whether nothing is.
     pub(super) fn reopen(&self, table: &mut Table) -> bool {
         let is_clean = table.ledger(self).stale.is_empty();
         if let Some(counter) = self.watcher.monitor.handled_counter().filter(|_| is_clean) {
-            self.clean_at.word().store(counter + 1, Ordering::Release);
+            self.gate.clean_at.store(counter + 1, Ordering::Release);
         }
         is_clean
     }
@@ -99,6 +118,17 @@ impl Guard {
             table.get(id).map(|watch| Stale { id, range: watch.range.clone() })
         };
         Ok((0..).map_while(describe).collect())
+    }
+
+    /// Calls `tell` with ranges that cover all of `stale`. One unmap of many needs only one call.
+    pub(crate) fn cover(&self, stale: &[Stale], tell: impl Fn(&Range<usize>)) {
+        let (mut told, hooks) = (0..0, self.hooks.filter(|_| stale.len() > 2));
+        for Stale { range, .. } in stale {
+            if range.start < told.start || told.end < range.end {
+                told = hooks.and_then(|hooks| hooks.around(range)).unwrap_or(range.clone());
+                tell(&told);
+            }
+        }
     }
 
     /// Ends the watches of what the cache has now been told of, unless they have ended already.

@@ -45,15 +45,29 @@ impl HookLog {
         }
     }
 
+    /// What the hooks have seen go around `part`, since the last time that no event was waiting.
+    pub(super) fn around(&self, part: &Range<usize>) -> Option<Range<usize>> {
+        let now = self.now();
+        let mut seen =
+            (self.settled.load(Relaxed).max(now.saturating_sub(SLOTS))..now).map(|at| self.at(at));
+        seen.find(|seen| seen.start <= part.start && part.end <= seen.end)
+    }
+
+    fn at(&self, moment: Moment) -> Range<usize> {
+        let [start, end] = &self.ranges[(moment % SLOTS) as usize];
+        start.load(Relaxed)..end.load(Relaxed)
+    }
+
     /// Whether the hooks surely saw nothing of `range` after `since`. It is false if we cannot tell.
     pub(super) fn missed(&self, range: &Range<usize>, since: Moment) -> bool {
         let now = self.now();
         let oldest = now.saturating_sub(SLOTS);
         let overlaps = |moment: Moment| {
-            let [start, end] = &self.ranges[(moment % SLOTS) as usize];
-            start.load(Relaxed) < range.end && range.start < end.load(Relaxed)
+            let seen = self.at(moment);
+            seen.start < range.end && range.start < seen.end
         };
-        since.max(self.settled.load(Relaxed)) >= oldest && !(since.max(oldest)..now).any(overlaps)
+        since.max(self.settled.load(Relaxed)) >= oldest
+            && !(since.max(oldest)..now).rev().any(overlaps)
     }
 }
 

@@ -14,7 +14,7 @@ mod subscriptions;
 mod table;
 
 use crate::host::lock;
-pub(crate) use guard::Guard;
+pub(crate) use guard::{Gate, Guard};
 pub(crate) use hook_log::HookLog;
 pub(crate) use pins::{after_stray_pin, before_stray_pin, is_for_a_guard};
 use purger::Purger;

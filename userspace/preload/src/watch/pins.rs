@@ -54,6 +54,9 @@ impl Guard {
                     table.dormant.entry(range.start).or_default().push(id);
                 }
                 let _ = table.drain(&self.watcher.monitor, range);
+                if let Some(watch) = table.get(id) {
+                    watch.is_held = seen == Some(Seen::Pinned);
+                }
                 self.reopen(&mut table);
             });
             status
@@ -110,6 +113,19 @@ mod tests {
         pin(guard, PAGE);
         guard.retire(&stale);
         assert!(guard.is_open() && simulator.watches() == 1);
+    }
+
+    #[test]
+    fn a_false_alarm_spares_only_a_finished_pin() {
+        let (simulator, [guard]) = rig();
+        guard.around_pin(1, PAGE, || is_for_a_guard(false), |is_pinned| is_pinned);
+        simulator.false_alarm(PAGE);
+        assert!(!guard.is_open() && guard.is_fresh() && simulator.watches() == 1);
+
+        let racing = || (simulator.false_alarm(PAGE), is_for_a_guard(false)).1;
+        guard.around_pin(1, PAGE, racing, |is_pinned| is_pinned);
+        guard.retire(&guard.stale().unwrap());
+        assert_eq!(simulator.watches(), 0);
     }
 
     #[test]

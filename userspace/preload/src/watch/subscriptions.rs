@@ -62,7 +62,9 @@ impl Subscriptions {
         if !is_on_demand {
             table.arm(id);
         }
-        if let Some(watch) = table.get(id).filter(|it| !it.witnesses.contains(&this_thread())) {
+        let Some(watch) = table.get(id) else { return };
+        watch.is_held = false;
+        if !watch.witnesses.contains(&this_thread()) {
             watch.witnesses.push(this_thread());
         }
     }
@@ -80,7 +82,9 @@ impl Subscriptions {
             self.witness(table, key, false);
         }
         match table.find(self.guard, key) {
-            Some((_, watch)) if self.is_told_of_evictions => watch.holders += 1,
+            Some((_, watch)) if self.is_told_of_evictions => {
+                (watch.holders, watch.is_held) = (watch.holders + 1, may_cache);
+            }
             Some((_, watch)) if may_cache => watch.holders = 1,
             _ => {}
         }
@@ -109,6 +113,7 @@ impl Subscriptions {
     fn release(self, table: &mut Table, id: Id) {
         let Some(watch) = table.get(id) else { return };
         watch.holders = watch.holders.saturating_sub(1);
+        watch.is_held &= watch.holders > 0;
         if watch.holders > 0 {
             return;
         } else if watch.is_stale() {
@@ -194,6 +199,16 @@ mod tests {
         all.unsubscribe(A);
         assert!(cache(all, A) && valid(all, A));
         assert_eq!(simulator.watches(), 2);
+    }
+
+    #[test]
+    fn a_false_alarm_spares_an_entry_only_if_we_would_know_of_its_eviction() {
+        for is_told_of_evictions in [true, false] {
+            let (simulator, all) = rig(is_told_of_evictions);
+            assert!(cache(all, A));
+            simulator.false_alarm(0x1000..0x2000);
+            assert_eq!(valid(all, A), is_told_of_evictions);
+        }
     }
 
     #[test]

@@ -26,8 +26,11 @@ pub(super) struct Watch {
     pub(super) key: Key,
     pub(super) range: Range<usize>,
     began: Moment,
-    /// Whether the device has it. That ends with its first event.
+    /// Whether the device has it. That ends with its first real event.
     is_armed: bool,
+    /// Whether a pin has held its pages ever since some drain. Only then do the same frames prove
+    /// that nothing has changed.
+    pub(super) is_held: bool,
     /// Its place in its ledger's `stale`.
     stale_at: Option<usize>,
     /// How many of the cache's entries rest on it. With none, it goes as soon as it fires.
@@ -90,6 +93,7 @@ impl Table {
             range,
             began: guard.hooks.map_or(0, |hooks| hooks.now()),
             is_armed: false,
+            is_held: false,
             stale_at: None,
             holders: 1,
             witnesses: SmallVec::new(),
@@ -107,7 +111,7 @@ impl Table {
         let Some(watch) = self.get(id).filter(|it| !it.is_armed && !it.is_stale()) else {
             return false;
         };
-        let (guard, once) = (watch.guard, WatchOptions::new().once());
+        let (guard, once) = (watch.guard, WatchOptions::new().once().certain());
         match guard.watcher.monitor.register_with(watch.range.clone(), id.0, once) {
             Ok(()) => {
                 watch.is_armed = true;
@@ -183,10 +187,14 @@ impl Table {
         monitor.process(|event| {
             let id = Id(event.cookie);
             let Some(watch) = self.get(id) else { return };
-            watch.is_armed = false;
+            if event.kept && watch.is_held {
+                return;
+            }
+            watch.is_armed = !event.ended;
+            let is_sure = event.changed || (event.unmapped && event.exact);
             let is_the_pin =
                 !event.unmapped && pinned.start < event.range.end && event.range.start < pinned.end;
-            if watch.holders > 0 && !is_the_pin {
+            if watch.holders > 0 && is_sure && !is_the_pin {
                 let Guard { hooks, counts, .. } = watch.guard;
                 let is_missed = hooks.is_some_and(|hooks| hooks.missed(&watch.range, watch.began));
                 counts.note_change(is_missed, event.unmapped);

@@ -211,7 +211,7 @@ impl<B: Backend> Shared<B> {
         let mut refusal = None;
         if let Some(monitor) = self.monitor().filter(|_| is_admitted) {
             // One call ends an evicted entry's watch and starts ours.
-            let options = WatchOptions::new().once().only_ordinary_memory();
+            let options = WatchOptions::new().once().certain().only_ordinary_memory();
             let evicted = retired.last_mut().and_then(|(watch, _)| watch.take());
             let options = evicted.map_or(options, |evicted| options.replacing(evicted));
             match monitor.register_with(range.clone(), cookie, options) {

@@ -180,7 +180,11 @@ impl<B: Backend> Shared<B> {
         // The callback only unlinks, since other threads' hits wait for it.
         let on_event = |event: crate::Event| {
             let mut ledger = self.ledger();
-            if ledger.by_cookie(event.cookie).is_some_and(|id| ledger.kill(id, &mut retired)) {
+            // Only a live entry's pin is sure to have held the pages that were compared.
+            let id = ledger
+                .by_cookie(event.cookie)
+                .filter(|&id| !(event.kept && ledger.entry(id).is_live()));
+            if id.is_some_and(|id| ledger.kill(id, &mut retired)) {
                 let counts = &mut ledger.stats.invalidations;
                 *(if event.unmapped { &mut counts.unmapped } else { &mut counts.replaced }) += 1;
                 // The event has ended the watch.

@@ -37,6 +37,8 @@ pub(super) const LOST: Errno = Errno::ESTALE;
 pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn counter(&self) -> &AtomicU64;
     fn is_simulated(&self) -> bool;
+    /// What it has granted. A flag has the bit of its feature.
+    fn features(&self) -> u32;
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()>;
     fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()>;
     fn unregister(&self, cookie: u64) -> nix::Result<()>;
@@ -60,6 +62,7 @@ pub(super) struct Kernel {
     page: Mapped<[AtomicU64; 2]>,
     /// The count of closes at which `file` was last found to be ours.
     checked_at: AtomicU64,
+    features: u32,
 }
 
 impl Kernel {
@@ -71,7 +74,7 @@ impl Kernel {
             Some(libc::ENOSPC) => Error::TooManyMonitors,
             _ => Error::os("open /dev/ummunotify", error),
         })?;
-        let mut features = FEATURES;
+        let mut features = FEATURES | uapi::FEATURE_CERTAIN;
         // SAFETY: The ioctl reads and writes one `u32`.
         Errno::result(unsafe { ioctl::exchange_features(file.as_raw_fd(), &mut features) })
             .map_err(|errno| Error::os("exchange features with /dev/ummunotify", errno))?;
@@ -79,7 +82,12 @@ impl Kernel {
             return Err(Error::OldDriver);
         }
         let page = Mapped::device_page(file.as_fd())?;
-        Ok(Self { file: Descriptor::new(file.into())?, page, checked_at: AtomicU64::new(0) })
+        Ok(Self {
+            file: Descriptor::new(file.into())?,
+            page,
+            checked_at: AtomicU64::new(0),
+            features,
+        })
     }
 
     fn closes(&self) -> u64 {
@@ -133,6 +141,10 @@ unsafe impl Device for Kernel {
 
     fn is_simulated(&self) -> bool {
         false
+    }
+
+    fn features(&self) -> u32 {
+        self.features
     }
 
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {

@@ -44,6 +44,12 @@ pub struct Event {
     pub replaced: bool,
     /// Whether the watch was made with [`WatchOptions::once`], and ends with this event.
     pub ended: bool,
+    /// Whether a [`WatchOptions::certain`] range has the same pages as before. Its watch goes on.
+    ///
+    /// A pin may stay only if [`Monitor::changed`] has been false since that pin was made.
+    pub kept: bool,
+    /// Whether such a range is known to have other pages now. With neither, assume that it has.
+    pub changed: bool,
 }
 
 impl Event {
@@ -55,6 +61,8 @@ impl Event {
             unmapped: raw.flags & uapi::EVENT_FLAG_UNMAPPED != 0,
             replaced: raw.flags & uapi::EVENT_FLAG_REPLACED != 0,
             ended: raw.flags & uapi::EVENT_FLAG_ENDED != 0,
+            kept: raw.flags & uapi::EVENT_FLAG_KEPT != 0,
+            changed: raw.flags & uapi::EVENT_FLAG_CHANGED != 0,
         }
     }
 }
@@ -88,6 +96,8 @@ pub struct Monitor {
     /// both a change and a fork.
     handled: ForkWord,
     device: Arc<dyn Device>,
+    /// The flags that the device takes.
+    known_flags: u32,
     /// Held for a whole drain.
     drain: Mutex<()>,
     /// The thread that holds `drain`, or 0.
@@ -119,6 +129,7 @@ impl Monitor {
         Ok(Self {
             counter: NonNull::from(device.counter()),
             handled: ForkWord::new()?,
+            known_flags: device.features(),
             device,
             drain: Mutex::new(()),
             drainer: AtomicUsize::new(0),
@@ -155,7 +166,7 @@ impl Monitor {
         options: WatchOptions,
     ) -> Result<()> {
         self.check_process()?;
-        let region = region(&range, cookie, options.flags);
+        let region = region(&range, cookie, options.flags & self.known_flags);
         if let Some(old_cookie) = options.old_cookie {
             // The call may sleep, so it cannot hold the backlog. With one cookie for both, we could
             // then not tell the old watch's events from the new one's.

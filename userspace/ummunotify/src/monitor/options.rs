@@ -33,6 +33,14 @@ impl WatchOptions {
         Self { flags: self.flags | uapi::REGISTER_FLAG_ORDINARY, ..self }
     }
 
+    /// Has the module compare the range's pages before and after each event, which then says what it
+    /// found in [`kept`](crate::Event::kept) and [`changed`](crate::Event::changed). Reading such an
+    /// event waits for the change to finish. A module that cannot compare sets neither.
+    #[must_use]
+    pub fn certain(self) -> Self {
+        Self { flags: self.flags | uapi::REGISTER_FLAG_CERTAIN, ..self }
+    }
+
     /// Also deregisters `cookie`, if it is registered, and whether or not the new watch is made.
     /// That takes one system call for both.
     #[must_use]

@@ -4,19 +4,35 @@ use super::ffi::*;
 use crate::{
     adapters::registry::{Record, Registry},
     host::politely,
-    watch::{Guard, HookLog},
+    watch::{Gate, Guard, HookLog},
 };
 use std::{
     ffi::{c_int, c_void},
     process, ptr,
     sync::{
         atomic::{AtomicBool, AtomicPtr, Ordering},
-        OnceLock, PoisonError, RwLock,
+        PoisonError, RwLock,
     },
 };
 
-/// grdma's own methods.
-static REAL: OnceLock<Methods> = OnceLock::new();
+/// Set before any module has our methods. A process has only one copy of Open MPI that we watch.
+static OPAL: AtomicPtr<Opal> = AtomicPtr::new(ptr::null_mut());
+
+struct Opal {
+    /// grdma's own.
+    methods: Methods,
+    /// `opal_uses_threads`
+    has_threads: &'static AtomicBool,
+}
+
+/// # Safety
+///
+/// Only for the methods of a module that we have taken over.
+#[inline(always)]
+unsafe fn opal() -> &'static Opal {
+    // SAFETY: It was set before that, from a box that is never freed.
+    unsafe { &*OPAL.load(Ordering::Acquire) }
+}
 
 /// With threads, lookups and puts hold this shared, and we hold it alone to invalidate. grdma's
 /// invalidation races with both, and would miss a registration that is pinned and not yet indexed.
@@ -31,8 +47,7 @@ pub(super) struct Cache {
     /// Null until it has been created, and once it has been finalized.
     module: AtomicPtr<Module>,
     guard: &'static Guard,
-    /// `opal_uses_threads`
-    has_threads: &'static AtomicBool,
+    gate: Gate,
     resources: Resources,
 }
 
@@ -67,13 +82,16 @@ impl Cache {
             Err(error) => return Err((create(resources), error.to_string())),
         };
         let cache =
-            CACHES.add(Self { module: AtomicPtr::default(), guard, has_threads, resources });
+            CACHES.add(Self { module: AtomicPtr::default(), guard, gate: guard.gate, resources });
         let data = ptr::from_ref(cache).cast_mut().cast();
         let module = create(Resources { data, register_mem, deregister_mem, ..resources });
         // SAFETY: It is null, or a new module that nothing else uses yet.
         if let Some(new) = unsafe { module.as_mut() } {
-            let real = REAL.get_or_init(|| new.methods);
-            new.methods = Methods { get, put, invalidate, finalize, ..*real };
+            OPAL.store(
+                Box::leak(Box::new(Opal { methods: new.methods, has_threads })),
+                Ordering::Release,
+            );
+            new.methods = Methods { get, put, invalidate, finalize, ..new.methods };
             cache.module.store(module, Ordering::Release);
         }
         Ok(module)
@@ -81,8 +99,8 @@ impl Cache {
 
     /// Runs `work` while no invalidation of ours can. A forked child has none, and may find the
     /// lock held.
-    fn beside_other_threads<R>(&self, work: impl FnOnce() -> R) -> R {
-        let needs_turn = self.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
+    fn beside_other_threads<R>(&self, opal: &Opal, work: impl FnOnce() -> R) -> R {
+        let needs_turn = opal.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
         let _turn = needs_turn.then(|| TURNS.read().unwrap_or_else(PoisonError::into_inner));
         work()
     }
@@ -96,21 +114,23 @@ impl Cache {
         }
         let _alone = TURNS.write().unwrap_or_else(PoisonError::into_inner);
         let Ok(stale) = self.guard.stale() else { return false };
-        for stale in &stale {
+        self.guard.cover(&stale, |range| {
             // grdma refuses to invalidate a registration in use if the range starts at its base,
             // and Open MPI's release hook then ends the job. From one byte further it marks it, and
-            // lets it go after its last use.
+            // lets it go after its last use. It takes the end for inclusive.
             // SAFETY: Our caller is using the module, so it is alive.
-            unsafe { (real.invalidate)(module, stale.range.start + 1, 1) };
-        }
+            unsafe {
+                (real.invalidate)(module, range.start + 1, range.len().saturating_sub(2).max(1))
+            };
+        });
         self.guard.retire(&stale);
         true
     }
 }
 
 /// Open MPI calls our methods only for modules that we have taken over.
-fn of(module: *mut Module) -> (&'static Cache, &'static Methods) {
-    CACHES.find(module.addr()).zip(REAL.get()).unwrap_or_else(|| process::abort())
+fn of(module: *mut Module) -> &'static Cache {
+    CACHES.find(module.addr()).unwrap_or_else(|| process::abort())
 }
 
 /// # Safety
@@ -152,16 +172,36 @@ unsafe extern "C" fn get(
     access: i32,
     out: *mut Registration,
 ) -> c_int {
-    match (CACHES.recent(module.addr()), REAL.get()) {
-        (Some(cache), Some(real))
-            if cache.guard.is_open() && !cache.has_threads.load(Ordering::Relaxed) =>
-        {
-            // SAFETY: We pass on what our caller gave us.
-            unsafe { (real.get)(module, start, len, flags, access, out) }
-        }
-        // SAFETY: As above.
-        _ => unsafe { get_carefully(module, start, len, flags, access, out) },
-    }
+    // SAFETY: This is such a method.
+    let opal = unsafe { opal() };
+    let next = match CACHES.recent(module.addr()) {
+        Some(cache) if cache.gate.is_open() => match opal.has_threads.load(Ordering::Relaxed) {
+            true => get_in_turn,
+            false => opal.methods.get,
+        },
+        _ => get_carefully,
+    };
+    // SAFETY: We pass on what our caller gave us.
+    unsafe { next(module, start, len, flags, access, out) }
+}
+
+/// # Safety
+///
+/// As for [`get`], once that has found the gate open.
+#[inline(never)]
+unsafe extern "C" fn get_in_turn(
+    module: *mut Module,
+    start: usize,
+    len: usize,
+    flags: u32,
+    access: i32,
+    out: *mut Registration,
+) -> c_int {
+    let turn = TURNS.try_read();
+    // SAFETY: This is part of such a method.
+    let next = if turn.is_ok() { unsafe { opal() }.methods.get } else { get_carefully };
+    // SAFETY: We pass on what our caller gave us.
+    unsafe { next(module, start, len, flags, access, out) }
 }
 
 /// # Safety
@@ -176,27 +216,39 @@ unsafe extern "C" fn get_carefully(
     access: i32,
     out: *mut Registration,
 ) -> c_int {
-    let (cache, real) = of(module);
-    let is_sure = cache.guard.is_open() || politely(|| cache.refresh(module, real));
-    let flags = if is_sure { flags } else { flags | FLAG_CACHE_BYPASS };
+    // SAFETY: This is part of such a method.
+    let (cache, opal) = (of(module), unsafe { opal() });
+    let is_sure = cache.gate.is_open() || politely(|| cache.refresh(module, &opal.methods));
+    let (flags, get) = (if is_sure { flags } else { flags | FLAG_CACHE_BYPASS }, opal.methods.get);
     // SAFETY: We pass on what our caller gave us.
-    cache.beside_other_threads(|| unsafe { (real.get)(module, start, len, flags, access, out) })
+    cache.beside_other_threads(opal, || unsafe { get(module, start, len, flags, access, out) })
 }
 
 /// # Safety
 ///
 /// As for [`get`].
 unsafe extern "C" fn put(module: *mut Module, registration: Registration) -> c_int {
-    #[inline(never)]
-    unsafe extern "C" fn put_carefully(module: *mut Module, registration: Registration) -> c_int {
-        let (cache, real) = of(module);
-        // SAFETY: We pass on what our caller gave us.
-        cache.beside_other_threads(|| unsafe { (real.put)(module, registration) })
+    // SAFETY: This is such a method.
+    let opal = unsafe { opal() };
+    let next =
+        if opal.has_threads.load(Ordering::Relaxed) { put_in_turn } else { opal.methods.put };
+    // SAFETY: We pass on what our caller gave us.
+    unsafe { next(module, registration) }
+}
+
+/// # Safety
+///
+/// As for [`get`].
+#[inline(never)]
+unsafe extern "C" fn put_in_turn(module: *mut Module, registration: Registration) -> c_int {
+    // SAFETY: This is part of such a method.
+    let opal = unsafe { opal() };
+    // SAFETY: We pass on what our caller gave us.
+    let put = || unsafe { (opal.methods.put)(module, registration) };
+    match TURNS.try_read() {
+        Ok(_turn) => put(),
+        Err(_) => of(module).beside_other_threads(opal, put),
     }
-    let is_alone = |cache: &&Cache| !cache.has_threads.load(Ordering::Relaxed);
-    let real = CACHES.recent(module.addr()).filter(is_alone).and(REAL.get());
-    // SAFETY: As above.
-    unsafe { real.map_or(put_carefully as _, |real| real.put)(module, registration) }
 }
 
 /// Open MPI's own hooks call this, from inside `munmap` and `free`.
@@ -205,22 +257,22 @@ unsafe extern "C" fn put(module: *mut Module, registration: Registration) -> c_i
 ///
 /// As for [`get`].
 unsafe extern "C" fn invalidate(module: *mut Module, start: usize, len: usize) -> c_int {
-    let Some(real) = REAL.get() else { return ERROR };
     HOOKS.note(start..start.saturating_add(len));
-    // SAFETY: We pass on what our caller gave us.
-    unsafe { (real.invalidate)(module, start, len) }
+    // SAFETY: This is such a method, and we pass on what our caller gave us.
+    unsafe { (opal().methods.invalidate)(module, start, len) }
 }
 
 /// # Safety
 ///
 /// As for [`get`].
 unsafe extern "C" fn finalize(module: *mut Module) {
-    let (cache, real) = of(module);
-    cache.beside_other_threads(|| {
+    // SAFETY: This is such a method.
+    let (cache, opal) = (of(module), unsafe { opal() });
+    cache.beside_other_threads(opal, || {
         cache.module.store(ptr::null_mut(), Ordering::Release);
         // grdma does not deregister what is still in use.
         politely(|| cache.guard.clear());
         // SAFETY: We pass on what our caller gave us.
-        unsafe { (real.finalize)(module) }
+        unsafe { (opal.methods.finalize)(module) }
     });
 }

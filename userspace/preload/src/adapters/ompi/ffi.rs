@@ -3,7 +3,6 @@
 use std::ffi::{c_char, c_int, c_void};
 
 pub(super) const SUCCESS: c_int = 0;
-pub(super) const ERROR: c_int = -1;
 pub(super) const FLAG_CACHE_BYPASS: u32 = 1;
 
 pub(super) type Registration = *mut c_void;
@@ -31,7 +30,7 @@ pub(super) struct Module {
     pub(super) methods: Methods,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Methods {
     pub(super) get:

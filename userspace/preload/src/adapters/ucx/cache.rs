@@ -5,7 +5,7 @@ use crate::{
     adapters::registry::{Record, Registry},
     claims::Claim,
     host::{keeping_errno, lock, politely, uncancelled},
-    watch::{Guard, HookLog},
+    watch::{Gate, Guard, HookLog},
 };
 use std::{
     ffi::{c_int, c_void},
@@ -28,6 +28,7 @@ pub(super) struct Cache {
     rcache: AtomicUsize,
     /// With none, the cache is made to forget each range before it is asked for it.
     guard: Option<&'static Guard>,
+    gate: Gate,
     pub(super) libucs: Libucs,
     vm_munmap: VmMunmap,
     /// The user's operations, if ours have taken their place.
@@ -95,7 +96,11 @@ impl Cache {
         let made = name.map(|name| Guard::new(name, Some(&HOOKS))).transpose();
         let (guard, real_ops) = (made.as_ref().ok().copied().flatten(), real_ops.into());
         let (rcache, unproven) = (rcache.into(), Mutex::default());
-        (CACHES.add(Self { rcache, guard, libucs, vm_munmap, real_ops, unproven }), made.map(drop))
+        let gate = guard.map_or_else(Gate::shut, |guard| guard.gate);
+        (
+            CACHES.add(Self { rcache, guard, gate, libucs, vm_munmap, real_ops, unproven }),
+            made.map(drop),
+        )
     }
 
     /// Its first miss will show whether it pins through libibverbs.
@@ -111,7 +116,7 @@ impl Cache {
 
     #[inline(always)]
     pub(super) fn is_open(&self) -> bool {
-        self.guard.is_some_and(Guard::is_open)
+        self.gate.is_open()
     }
 
     pub(super) fn is_fresh(&self) -> bool {
@@ -136,7 +141,7 @@ impl Cache {
                 claim.filter(|it| !verdict::is_replaced(&it.name)).inspect(|it| it.announce());
                 return status;
             };
-            stale.iter().for_each(|stale| forget(&stale.range));
+            guard.cover(&stale, forget);
             let status = get();
             keeping_errno(|| guard.retire(&stale));
             status

@@ -54,6 +54,9 @@ impl Creation {
                 (slice::from_raw_parts(params, params_len).to_vec(), ops.to_vec())
             };
             copy[events + 1] = cache::wrap(&ops).addr();
+            if children_get_pinned_pages() {
+                copy[events + 3] &= !FLAG_PURGE_ON_FORK;
+            }
             (copy, ops)
         });
         Some(Self { libucs, creator, name: format!("{stack} {name}"), fate, wrapped })
@@ -95,6 +98,23 @@ impl Creation {
         };
         Claim::new(&UCX, self.pinner(), &self.name, fate).make();
     }
+}
+
+/// UCX empties its cache before each `fork`, for two reasons. A later store could copy a pinned page,
+/// which the module would report. And libibverbs may keep pinned pages out of the child. From release
+/// 51 it never does that on a kernel that copies them.
+fn children_get_pinned_pages() -> bool {
+    const FORK_UNNEEDED: c_int = 2;
+    let copies = |verbs: &Object| {
+        let path = verbs.path().canonicalize().ok()?;
+        let release: u32 = path.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()?;
+        let status = verbs.symbol(c"ibv_is_fork_initialized").filter(|_| release >= 51)?;
+        // SAFETY: That is its type in `infiniband/verbs.h`.
+        Some(unsafe { status.cast::<extern "C" fn() -> c_int>()() } == FORK_UNNEEDED)
+    };
+    let mut all = Object::all();
+    all.retain(|object| object.is_called("libibverbs"));
+    !all.is_empty() && all.iter().all(|verbs| copies(verbs) == Some(true))
 }
 
 /// # Safety

@@ -14,6 +14,7 @@ pub(super) const ERR_UNSUPPORTED: Status = -22;
 
 pub(super) const EVENT_VM_UNMAPPED: c_int = 1 << 17;
 pub(super) const EVENT_FLAG_NO_INSTALL: c_int = 1 << 24;
+pub(super) const FLAG_PURGE_ON_FORK: usize = 1 << 1;
 
 /// `ucs_pgt_region_t`, with which every region starts.
 #[repr(C)]
@@ -35,7 +36,7 @@ pub(super) type EventHandler = unsafe extern "C" fn(c_int, *const [usize; 2], *m
 /// Where things are in `ucs_rcache_params_t` and `ucs_rcache_ops_t`, in words.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
-    /// The index of `ucm_events`. The pointer to the operations comes next.
+    /// The index of `ucm_events`. The operations, a context and the flags come next.
     pub(super) events: usize,
     pub(super) params_len: usize,
     /// They start with `mem_reg` and `mem_dereg`.

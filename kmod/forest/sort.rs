@@ -13,19 +13,24 @@ use core::ptr::NonNull;
 #[inline(never)]
 pub(super) unsafe fn sort<T>(mut rest: Link<T>) -> Link<T> {
     // The nth holds a sorted run of 2ⁿ nodes, or none, like the digits of a binary counter.
-    let mut runs: [Link<T>; 32] = [None; 32];
+    // The last takes whatever would carry beyond it.
+    let mut runs: [Link<T>; 11] = [None; 11];
     // SAFETY: The caller answers for the nodes, and each is in only one run at a time.
     unsafe {
         while let Some(mut run) = rest {
             rest = (*run.as_ptr()).next.take();
-            for digit in &mut runs {
-                match digit.take() {
-                    Some(other) => run = merge(other, run),
-                    None => {
-                        *digit = Some(run);
-                        break;
-                    }
-                }
+            let [lower @ .., last] = &mut runs;
+            let mut lower = lower.iter_mut();
+            loop {
+                let Some(digit) = lower.next() else {
+                    *last = Some(last.map_or(run, |other| merge(other, run)));
+                    break;
+                };
+                let Some(other) = digit.take() else {
+                    *digit = Some(run);
+                    break;
+                };
+                run = merge(other, run);
             }
         }
         runs.iter().flatten().copied().reduce(|a, b| merge(a, b))

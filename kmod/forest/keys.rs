@@ -24,7 +24,7 @@ use core::ptr::NonNull;
 const ROOT_BITS: u32 = 7;
 
 /// Scrambles a key. The multiplier is odd, so different keys have different paths.
-#[inline(always)]
+#[inline]
 pub(super) fn path_of(key: u64) -> u64 {
     key.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

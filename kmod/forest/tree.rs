@@ -22,8 +22,11 @@
 //! bits. Intervals with the same start are told apart by their scrambled keys, a bit for each level.
 
 use super::keys::path_of;
-use crate::span::Span;
-use core::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
+use crate::{
+    span::Span,
+    sys::{defaults, Result, Slice},
+};
+use core::{marker::PhantomData, ptr::NonNull};
 
 /// Each level uses up at least one bit of a start, or of a key.
 const DEPTH: usize = 128;
@@ -84,12 +87,12 @@ impl Default for Interval {
 }
 
 impl Interval {
-    #[inline(always)]
+    #[inline]
     pub(super) fn set(&mut self, key: u64, span: Span) {
         (self.start, self.end, self.key) = (span.first, span.end(), key);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn span(&self) -> Span {
         Span {
             first: self.start,
@@ -98,12 +101,12 @@ impl Interval {
     }
 
     /// A number that rises with the start, and then with the key.
-    #[inline(always)]
+    #[inline]
     pub(super) fn order(&self) -> u128 {
         ((self.start as u128) << 64) | u128::from(self.key)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn rank(&self) -> Rank {
         Rank {
             start: self.start,
@@ -112,14 +115,14 @@ impl Interval {
     }
 
     /// Whether it, and so anything in the subtree that it tops, ends after `span` starts.
-    #[inline(always)]
+    #[inline]
     fn reaches(&self, span: Span) -> bool {
         self.end > span.first
     }
 }
 
 impl Place {
-    #[inline(always)]
+    #[inline]
     fn leaf(start: usize) -> Self {
         Self {
             split: start,
@@ -129,7 +132,7 @@ impl Place {
     }
 
     /// The place that tells `start` from all that belongs at `other`, where it does not.
-    #[inline(always)]
+    #[inline]
     fn between(start: usize, other: &Self) -> Self {
         let bit = 1 << ((start ^ other.split) | 1).ilog2();
         Self {
@@ -140,7 +143,7 @@ impl Place {
     }
 
     /// The subtree for `start`, if this place forks and `start` belongs here.
-    #[inline(always)]
+    #[inline]
     fn child_for(&mut self, start: usize) -> Option<&mut Top> {
         let [left, right] = &mut self.children;
         match start.overflowing_sub(self.split) {
@@ -149,7 +152,7 @@ impl Place {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn child(&mut self, is_right: bool) -> &mut Top {
         let [left, right] = &mut self.children;
         if is_right {
@@ -161,7 +164,7 @@ impl Place {
 }
 
 /// Which way a scrambled key goes among equal starts, after `level` such places. It counts one more.
-#[inline(always)]
+#[inline]
 fn turns_right(path: u64, level: &mut u32) -> bool {
     let is_right = path.wrapping_shl(*level) >> 63 != 0;
     *level = level.wrapping_add(1);
@@ -171,7 +174,7 @@ fn turns_right(path: u64, level: &mut u32) -> bool {
 /// # Safety
 ///
 /// `top` must be a link of a [`Tree`], and the interval must not change during `'a`.
-#[inline(always)]
+#[inline]
 unsafe fn read<'a>(top: Top) -> &'a Interval {
     // SAFETY: Such a link leads to a live node, or to a constant.
     unsafe { top.as_ref() }
@@ -180,7 +183,7 @@ unsafe fn read<'a>(top: Top) -> &'a Interval {
 /// # Safety
 ///
 /// `node` must be alive and not [`EMPTY`], and nothing else may use its place during `'a`.
-#[inline(always)]
+#[inline]
 unsafe fn place_of<'a>(node: Top) -> &'a mut Place {
     // SAFETY: The caller promises all of that.
     unsafe { &mut (*node.as_ptr()).place }
@@ -435,20 +438,34 @@ unsafe fn take_top(mut link: &mut Top) {
     }
 }
 
+/// Room for the subtrees that a search has yet to enter, which is too much for a notifier's stack.
+pub(crate) struct Scratch(Slice<Option<Top>>);
+
+// SAFETY: Its pointers mean nothing outside a search.
+unsafe impl Send for Scratch {}
+
+impl Scratch {
+    pub(crate) fn new() -> Result<Self> {
+        defaults(DEPTH).map(Self)
+    }
+}
+
 /// A subtree that has all the intervals that overlap a span, and whose top reaches that span.
 pub(super) struct Overlaps<'a>(Top, Span, PhantomData<&'a Tree>);
 
 impl Overlaps<'_> {
     /// Calls `visit` for each of them, in no set order, until it refuses one. Returns whether it
     /// took them all. `visit` must leave the intervals alone.
-    #[inline(always)]
+    #[inline]
     #[allow(clippy::indexing_slicing)] // Each index is reduced to the stack's length.
-    pub(super) fn all(self, mut visit: impl FnMut(Top) -> bool) -> bool {
+    pub(super) fn all(self, scratch: &mut Scratch, mut visit: impl FnMut(Top) -> bool) -> bool {
         let Self(mut top, span, _) = self;
         // SAFETY: These are the links of a tree that is borrowed. We follow only those of an
         // interval that reaches the span, which `EMPTY` never does.
         let read = |top| unsafe { read(top) };
-        let (mut later, mut depth) = ([MaybeUninit::<Top>::uninit(); DEPTH], 0usize);
+        let (Some(later), mut depth) = (scratch.0.first_chunk_mut::<DEPTH>(), 0usize) else {
+            return false;
+        };
         loop {
             if read(top).start <= span.last && !visit(top) {
                 return false;
@@ -458,7 +475,7 @@ impl Overlaps<'_> {
             let has_more = place.split <= span.last && read(right).reaches(span);
             top = if read(left).reaches(span) {
                 if has_more {
-                    later[depth % DEPTH].write(right);
+                    later[depth % DEPTH] = Some(right);
                     depth = depth.wrapping_add(1);
                 }
                 left
@@ -467,7 +484,7 @@ impl Overlaps<'_> {
             } else if depth > 0 {
                 depth -= 1;
                 // SAFETY: Every place below the old depth has been written.
-                unsafe { later[depth % DEPTH].assume_init() }
+                unsafe { later[depth % DEPTH].unwrap_unchecked() }
             } else {
                 return true;
             };

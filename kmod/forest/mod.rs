@@ -15,10 +15,10 @@ use crate::span::Span;
 use core::ptr::NonNull;
 use keys::Keys;
 use list::List;
-pub(crate) use pool::Block;
 use pool::Pool;
-pub(crate) use tree::Rank;
+pub(crate) use pool::{Block, Swept};
 use tree::{Interval, Tree};
+pub(crate) use tree::{Rank, Scratch};
 
 type Link<T> = Option<NonNull<Node<T>>>;
 
@@ -42,7 +42,9 @@ pub(crate) enum Found {
     All {
         queued: usize,
     },
-    TooMany,
+    TooMany {
+        queued: usize,
+    },
 }
 
 /// Why a node was not added.
@@ -91,6 +93,18 @@ impl<T> Forest<T> {
         self.pool.add(block);
     }
 
+    /// Whether most of its blocks may be unused.
+    #[inline]
+    pub(crate) fn is_sparse(&self) -> bool {
+        self.pool.is_sparse(self.len)
+    }
+
+    /// Takes one short step of a search for unused blocks, if it is sparse. Until the search is
+    /// over, there may be no room for new nodes.
+    pub(crate) fn sweep(&mut self) -> Swept<T> {
+        self.pool.sweep(self.len)
+    }
+
     #[inline(always)]
     pub(crate) fn insert(&mut self, key: u64, span: Span, value: T) -> Result<(), Refusal> {
         let place @ None = self.keys.place(key) else {
@@ -102,7 +116,7 @@ impl<T> Forest<T> {
         fresh.interval.set(key, span);
         (fresh.children, fresh.previous, fresh.value) = ([None; 2], None, value);
         *place = Some(node);
-        // SAFETY: Its key is new, it is in no tree, and it stays in place for as long as the pool.
+        // SAFETY: Its key is new, it is in no tree, and it stays in place until it is given back.
         unsafe { self.tree.insert(node.cast()) };
         self.len = self.len.wrapping_add(1);
         Ok(())
@@ -136,6 +150,15 @@ impl<T> Forest<T> {
     }
 
     #[inline]
+    pub(crate) fn front(&mut self) -> Option<Entry<'_, T>> {
+        // INVARIANT: It is in our queue, so it is ours.
+        Some(Entry {
+            node: self.queue.front()?,
+            queue: &mut self.queue,
+        })
+    }
+
+    #[inline]
     pub(crate) fn pop_front(&mut self) -> Option<Entry<'_, T>> {
         let node = self.queue.front()?;
         // SAFETY: It is in our queue.
@@ -147,10 +170,6 @@ impl<T> Forest<T> {
         })
     }
 
-    pub(crate) fn overlaps(&self, span: Span) -> bool {
-        self.tree.overlaps(span).is_some()
-    }
-
     /// Queues the nodes that overlap `span`, by start and then by key, and shows each to
     /// `visitor`. Those that were queued already keep their places. It stops after `most`.
     #[inline(always)]
@@ -158,13 +177,14 @@ impl<T> Forest<T> {
         &mut self,
         span: Span,
         mut most: usize,
+        scratch: &mut Scratch,
         mut visitor: impl FnMut(Span, &mut T),
     ) -> Found {
         let Some(overlaps) = self.tree.overlaps(span) else {
             return Found::None;
         };
         let (queue, mut chain, mut queued) = (&mut self.queue, None, 0usize);
-        let is_complete = overlaps.all(|node| {
+        let is_complete = overlaps.all(scratch, |node| {
             let Some(fewer) = most.checked_sub(1) else {
                 return false;
             };
@@ -190,7 +210,7 @@ impl<T> Forest<T> {
         if is_complete {
             Found::All { queued }
         } else {
-            Found::TooMany
+            Found::TooMany { queued }
         }
     }
 

@@ -1,0 +1,60 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a certain region's event says of each kind of invalidation.
+
+use crate::{
+    device::*,
+    sys::{
+        backend,
+        helpers::{Page, IS_HUGETLB, PAGES},
+        Kind,
+    },
+    uapi::{EVENT_FLAG_CHANGED as CHANGED, EVENT_FLAG_ENDED as ENDED, EVENT_FLAG_KEPT as KEPT},
+};
+use std::ops::Range;
+
+/// The verdict on a region of 40 MiB, after `hits` and then `change` to its first page.
+fn verdict(hits: &[Range<usize>], kind: Kind, change: Option<Page>) -> u32 {
+    PAGES.take();
+    let device = Device::open(defaults(), !0);
+    device.request(bytes(700..10_940), 1, CERTAIN_ONCE, None).unwrap();
+    hits.iter().for_each(|pages| invalidate(bytes(pages.clone()), kind));
+    assert!(device.counter() > 0, "the counter must move first");
+    change.map(|page| PAGES.with_borrow_mut(|pages| pages.insert(700, page)));
+    let flags = device.read(2).unwrap()[0].flags & (KEPT | CHANGED | ENDED);
+    assert_eq!(device.info("regions"), u64::from(flags == KEPT));
+    flags
+}
+
+const BOTH_ENDS: [Range<usize>; 2] = [512..1024, 10_752..11_264];
+
+#[test]
+fn the_same_frames_keep_a_region() {
+    assert_eq!(verdict(&BOTH_ENDS, Kind::Other, None), KEPT);
+    assert_eq!(verdict(&BOTH_ENDS, Kind::Other, Some(Page::Reclaimed(700))), KEPT);
+}
+
+#[test]
+fn another_frame_or_none_is_a_change() {
+    for page in [Page::Mapped(1), Page::Reclaimed(1), Page::Gone] {
+        assert_eq!(verdict(&BOTH_ENDS, Kind::Other, Some(page)), CHANGED | ENDED);
+    }
+    assert_eq!(verdict(&BOTH_ENDS, Kind::Unmap, None), CHANGED | ENDED);
+}
+
+#[test]
+fn what_was_not_noted_ends_a_region_with_no_verdict() {
+    assert_eq!(verdict(&[700..701, 3000..3001, 6000..6001], Kind::Other, None), ENDED);
+    assert_eq!(verdict(&[0..20_000, 700..701], Kind::Other, None), ENDED);
+}
+
+#[test]
+fn a_change_of_protection_keeps_only_what_it_cannot_harm() {
+    let protect = || verdict(&[0..1 << 19, 0..1 << 19], Kind::ProtectionVma, None);
+    assert_eq!(protect(), KEPT);
+    IS_HUGETLB.set(true);
+    assert_eq!(protect(), ENDED);
+    IS_HUGETLB.set(false);
+    backend::COPIES_PROTECTED_PINS.set(true);
+    assert_eq!(protect(), ENDED);
+}

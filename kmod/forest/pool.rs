@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The memory for nodes. It comes in blocks, so that adding and removing a node never calls the
+//! allocator. Once most nodes are unused, a *sweep* finds the blocks that can go.
+
+use super::{Link, Node};
+use crate::sys::{boxed, defaults, reschedule, Box, Result, Slice};
+use core::ptr::NonNull;
+
+/// The size of one allocation of nodes.
+const BLOCK_BYTES: usize = 4096;
+
+/// Room for some nodes.
+pub(crate) struct Block<T>(Box<Chained<T>>);
+
+struct Chained<T> {
+    nodes: Slice<Node<T>>,
+    older: Option<Block<T>>,
+}
+
+impl<T: Copy + Default> Block<T> {
+    /// How many nodes it has.
+    pub(crate) const LEN: usize = BLOCK_BYTES / size_of::<Node<T>>();
+
+    pub(crate) fn new() -> Result<Self> {
+        let nodes = defaults(Self::LEN)?;
+        boxed(Chained { nodes, older: None }).map(Self)
+    }
+}
+
+/// A pool keeps this many blocks, so that a few nodes can come and go at no cost.
+const KEPT_BLOCKS: usize = 4;
+
+/// How many nodes one step of a sweep flags.
+const STEP_NODES: usize = 512;
+
+/// What one step of a sweep did.
+pub(crate) enum Swept<T> {
+    /// It found an unused block, which the caller drops outside any spinlock.
+    Freed(Block<T>),
+    More,
+    All,
+}
+
+/// # Invariants
+///
+/// - `free`, `unflagged` and the `next` of each node after them lead only to nodes of `blocks` or
+///   `unswept` that are not in use.
+/// - A node is *flagged* if its `previous` is dangling. It is then in `unswept`, is not in use, and
+///   nothing leads to it.
+pub(super) struct Pool<T> {
+    blocks: Option<Block<T>>,
+    free: Link<T>,
+    /// During a sweep, what is left of the two above as they were when it began.
+    unswept: Option<Block<T>>,
+    unflagged: Link<T>,
+    /// How many blocks it has.
+    len: usize,
+    /// With fewer nodes in use than this, a sweep is due.
+    sparse_below: usize,
+}
+
+impl<T> Pool<T> {
+    pub(super) fn new() -> Self {
+        Self {
+            blocks: None,
+            free: None,
+            unswept: None,
+            unflagged: None,
+            len: 0,
+            sparse_below: 0,
+        }
+    }
+
+    pub(super) fn add(&mut self, block: Block<T>) {
+        self.len = self.len.wrapping_add(1);
+        self.expect(block.0.nodes.len().wrapping_mul(self.len));
+        self.keep(block, |_| true);
+    }
+
+    /// Makes a sweep due once three quarters of `used` nodes have gone.
+    fn expect(&mut self, used: usize) {
+        let can_shrink = self.len > KEPT_BLOCKS && used > 0;
+        self.sparse_below = if can_shrink { used / 4 + 1 } else { 0 };
+    }
+
+    fn keep(&mut self, mut block: Block<T>, is_free: impl Fn(&Node<T>) -> bool) {
+        block.0.older = self.blocks.take();
+        let block = self.blocks.insert(block);
+        for node in block.0.nodes.iter_mut().filter(|node| is_free(node)) {
+            (node.previous, node.next) = (None, self.free);
+            self.free = Some(NonNull::from(node));
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_sparse(&self, used: usize) -> bool {
+        used < self.sparse_below
+    }
+
+    /// It flags the free nodes first, and then looks at one block at a time.
+    pub(super) fn sweep(&mut self, used: usize) -> Swept<T> {
+        if self.unswept.is_none() && self.is_sparse(used) {
+            (self.unswept, self.unflagged) = (self.blocks.take(), self.free.take());
+            self.expect(used);
+        }
+        for _ in 0..STEP_NODES {
+            let Some(mut node) = self.unflagged else {
+                break;
+            };
+            // SAFETY: It is in one of our blocks, and not in use, by the type invariant.
+            let node = unsafe { node.as_mut() };
+            (node.previous, self.unflagged) = (Some(NonNull::dangling()), node.next);
+        }
+        if self.unflagged.is_some() {
+            return Swept::More;
+        }
+        let Some(mut block) = self.unswept.take() else {
+            return Swept::All;
+        };
+        self.unswept = block.0.older.take();
+        let is_flagged = |node: &Node<T>| node.previous == Some(NonNull::dangling());
+        if self.len > KEPT_BLOCKS && block.0.nodes.iter().all(is_flagged) {
+            self.len -= 1;
+            return Swept::Freed(block);
+        }
+        self.keep(block, is_flagged);
+        Swept::More
+    }
+
+    /// The node lives, and stays in place, until it is given back.
+    #[inline]
+    pub(super) fn take(&mut self) -> Link<T> {
+        let node = self.free?;
+        // SAFETY: It is in one of our blocks, and not in use, by the type invariant.
+        self.free = unsafe { node.as_ref() }.next;
+        Some(node)
+    }
+
+    /// # Safety
+    ///
+    /// `node` must come from [`Self::take`], and nothing may link to it any more.
+    #[inline]
+    pub(super) unsafe fn give_back(&mut self, node: NonNull<Node<T>>) {
+        // SAFETY: It is in one of our blocks, and the caller has given it up.
+        unsafe { (*node.as_ptr()).next = self.free };
+        self.free = Some(node);
+    }
+}
+
+/// This sleeps, unless there are no blocks.
+impl<T> Drop for Pool<T> {
+    fn drop(&mut self) {
+        // One at a time, since recursion would overflow the stack.
+        for chain in [&mut self.blocks, &mut self.unswept] {
+            while let Some(mut block) = chain.take() {
+                *chain = block.0.older.take();
+                reschedule();
+            }
+        }
+    }
+}

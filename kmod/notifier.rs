@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a file does as an invalidation starts, and as it ends.
+//!
+//! This runs from reclaim, the OOM reaper and other processes. It takes only the file's spinlock,
+//! and never allocates, sleeps or fails.
+//!
+//! One call of another process's can reach any number of files, each through any number of mappings.
+//! So each CPU does only [`Limits::foreign_work`] for others during one tick. After that, an address
+//! space's first few files mark a few regions and log the rest. Its other files, and those whose log is
+//! full, end their subscriptions until their owner next reads.
+
+use crate::{
+    doubt::Witness,
+    filter::{self, Reason},
+    region::Region,
+    regions::Outcome,
+    settings::Limits,
+    span::Span,
+    sys::{Invalidation, Kind, Tables},
+    tally::Tally,
+    watcher::Watcher,
+};
+use core::sync::atomic::Ordering::Relaxed;
+
+/// How many pages are noted for the work of marking one region.
+const PAGES_FOR_A_MARK: usize = 8;
+
+impl Watcher {
+    /// Hears of an invalidation while the old pages are still in place.
+    #[inline(always)]
+    pub(crate) fn start(&self, invalidation: &Invalidation, tables: Tables<'_>) {
+        let Invalidation { key, span, kind } = *invalidation;
+        // Nearly all are unmaps, and their copy of this code has no decisions left in it.
+        if let Kind::Unmap = kind {
+            return self.hit_plainly(invalidation, Reason::Unmapped);
+        }
+        self.start_other(key, span, kind, tables);
+    }
+
+    #[inline(never)]
+    fn start_other(&self, key: usize, span: Span, kind: Kind, tables: Tables<'_>) {
+        let invalidation = Invalidation { key, span, kind };
+        let Some(reason) = filter::reason(&invalidation) else {
+            return self.count(Tally::Filtered);
+        };
+        if self.takes_notes.load(Relaxed) || tables.are_foreign() {
+            return self.hit_with_care(key, span, kind, tables);
+        }
+        self.hit_plainly(&invalidation, reason);
+    }
+
+    #[inline(always)]
+    fn hit_plainly(&self, invalidation: &Invalidation, reason: Reason) {
+        let span = invalidation.span;
+        let mark = |whole, region: &mut Region| region.hit(reason, span.clip(whole));
+        self.hit(invalidation, reason, self.limits.hit_marks, mark);
+    }
+
+    /// Takes notes for certain regions, and keeps to the budget for another process's work.
+    #[inline(never)]
+    fn hit_with_care(&self, key: usize, span: Span, kind: Kind, tables: Tables<'_>) {
+        let invalidation = &Invalidation { key, span, kind };
+        let reason = filter::reason(invalidation).unwrap_or(Reason::Replaced);
+        let is_foreign = tables.are_foreign();
+        let Limits {
+            hit_marks,
+            free_marks,
+            noted_pages,
+            foreign_work,
+            ..
+        } = self.limits;
+        let is_overworked = is_foreign && self.cpus.spent() >= foreign_work;
+        if is_overworked && self.go_deaf() {
+            return;
+        }
+        let (most, pages) = if is_overworked {
+            (free_marks, 0)
+        } else {
+            (hit_marks, noted_pages)
+        };
+
+        let (threat, mut marks) = (filter::threat(kind), 0usize);
+        let mut witness = Witness {
+            tables,
+            pages_left: pages,
+        };
+        self.hit(invalidation, reason, most, |whole, region| {
+            marks = marks.wrapping_add(1);
+            match reason {
+                Reason::Unmapped => region.hit(reason, span.clip(whole)),
+                Reason::Replaced => region.threaten(whole, span.clip(whole), threat, &mut witness),
+            }
+        });
+        if is_foreign {
+            let notes = pages.wrapping_sub(witness.pages_left) / PAGES_FOR_A_MARK;
+            let work = marks.saturating_sub(free_marks).wrapping_add(notes);
+            self.cpus.spend(work.wrapping_add(self.is_surplus.into()));
+        }
+    }
+
+    /// Calls `mark` for at most `most` of the regions that it overlaps, and logs the rest.
+    #[inline(always)]
+    fn hit(
+        &self,
+        invalidation: &Invalidation,
+        reason: Reason,
+        most: usize,
+        mark: impl FnMut(Span, &mut Region),
+    ) {
+        let span = invalidation.span;
+        let mut guard = self.lock();
+        let state = &mut *guard;
+        if filter::will_end(invalidation) {
+            state.in_flight.start(&self.solo, invalidation.key, span);
+        }
+        let outcome = state.regions.hit(span, reason, most, &self.outlet, mark);
+        drop(guard);
+        if outcome != Outcome::Missed {
+            self.announce(reason, outcome);
+        }
+    }
+
+    #[inline]
+    fn announce(&self, reason: Reason, outcome: Outcome) {
+        self.count(match reason {
+            Reason::Unmapped => Tally::Unmapped,
+            Reason::Replaced => Tally::Replaced,
+        });
+        if outcome == Outcome::Readable {
+            self.outlet.wake_waiters();
+        }
+        if outcome != Outcome::Merged {
+            self.outlet.signal();
+        }
+    }
+
+    /// Takes every region for hit, and so needs to hear no more. Only a file that is surplus, or whose
+    /// log is full, does that. Returns whether it has.
+    #[cold]
+    fn go_deaf(&self) -> bool {
+        let mut state = self.lock();
+        let is_due = self.is_surplus || state.regions.is_log_full();
+        let Some(subscription) = state.subscription.take_if(|_| is_due) else {
+            return false;
+        };
+        state.is_deaf = true;
+        let outcome = state.regions.hit_everything(&self.outlet);
+        drop((state, subscription));
+        // The ends of those that are under way may now be lost.
+        self.ended.wake_all();
+        self.announce(Reason::Replaced, outcome);
+        true
+    }
+
+    /// Hears that they are gone, unless the subscription or the address space ends first.
+    #[inline(never)]
+    pub(crate) fn end(&self, invalidation: &Invalidation) {
+        let has_started = filter::reason(invalidation).is_some() && filter::will_end(invalidation);
+        if has_started && !self.end_alone(invalidation.key) {
+            self.lock().in_flight.end(invalidation.key);
+            self.ended.wake_all();
+        }
+    }
+
+    /// A shortcut for [`Self::end`], which is still due if this returns false.
+    #[inline]
+    pub(crate) fn end_alone(&self, key: usize) -> bool {
+        let was_alone = self.solo.end(key);
+        if was_alone {
+            self.ended.wake_all();
+        }
+        was_alone
+    }
+}

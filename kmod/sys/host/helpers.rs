@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One CPU, and page tables that a test fills in.
+
+use super::{backend::scheduler, page_size, Caller};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    marker::PhantomData,
+    num::NonZeroU64,
+};
+
+/// A page that is not as it started.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Page {
+    Mapped(u64),
+    /// It has no entry, and a fault would find this frame.
+    Reclaimed(u64),
+    Gone,
+}
+
+thread_local! {
+    /// By their numbers. Any other page has a frame of its own number.
+    pub(crate) static PAGES: RefCell<BTreeMap<usize, Page>> = const { RefCell::new(BTreeMap::new()) };
+    /// Whether invalidations come from another process.
+    pub(crate) static IS_FOREIGN: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static IS_HUGETLB: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static TICK: Cell<u64> = const { Cell::new(0) };
+}
+
+pub(crate) fn page(number: usize) -> Page {
+    PAGES.with_borrow(|pages| {
+        pages
+            .get(&number)
+            .copied()
+            .unwrap_or(Page::Mapped(number as u64))
+    })
+}
+
+pub(crate) fn cpu_count() -> usize {
+    1
+}
+
+pub(crate) fn this_cpu() -> usize {
+    0
+}
+
+pub(crate) fn tick() -> u64 {
+    TICK.get()
+}
+
+pub(crate) fn await_notifiers() {}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tables<'a> {
+    /// Whether other tasks can run during a walk.
+    is_unlocked: bool,
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl Tables<'_> {
+    pub(crate) fn are_foreign(self) -> bool {
+        IS_FOREIGN.get()
+    }
+
+    pub(crate) fn digest(self, start: usize, pages: usize) -> Option<NonZeroU64> {
+        let (first, mut hasher) = (start / page_size(), DefaultHasher::new());
+        assert!(pages > 0 && first % 512 + pages <= 512);
+        for number in first..first + pages {
+            let Page::Mapped(frame) = page(number) else {
+                return None;
+            };
+            (number, frame).hash(&mut hasher);
+        }
+        if self.is_unlocked {
+            scheduler::pause(scheduler::Pause::Unlocked);
+        }
+        NonZeroU64::new(hasher.finish())
+    }
+}
+
+impl Caller<'_> {
+    pub(crate) fn tables(&self) -> Tables<'_> {
+        Tables {
+            is_unlocked: true,
+            lifetime: PhantomData,
+        }
+    }
+
+    pub(crate) fn map_again(&self, start: usize, pages: usize) {
+        for number in start / page_size()..start / page_size() + pages {
+            if let Page::Reclaimed(frame) = page(number) {
+                PAGES.with_borrow_mut(|pages| pages.insert(number, Page::Mapped(frame)));
+            }
+        }
+    }
+
+    pub(crate) fn has_hugetlb(&self, _first: usize, _last: usize) -> bool {
+        IS_HUGETLB.get()
+    }
+}
