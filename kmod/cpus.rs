@@ -9,13 +9,36 @@ use crate::{
 };
 use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+/// A count that starts again at each tick. A race can lose a little of it.
+#[derive(Default)]
+pub(crate) struct Meter {
+    count: AtomicUsize,
+    tick: AtomicU64,
+}
+
+impl Meter {
+    /// Returns the new count.
+    pub(crate) fn add(&self, amount: usize) -> usize {
+        let now = sys::tick();
+        let is_current = self.tick.load(Relaxed) == now;
+        let before = if is_current {
+            self.count.load(Relaxed)
+        } else {
+            0
+        };
+        let count = before.saturating_add(amount);
+        self.tick.store(now, Relaxed);
+        self.count.store(count, Relaxed);
+        count
+    }
+}
+
 /// A task can move at any time, which only makes it use another's for a moment.
 #[derive(Default)]
 struct Cpu {
     tallies: Tallies,
-    /// The work that it has done for other processes' files during `tick`.
-    spent: AtomicUsize,
-    tick: AtomicU64,
+    /// The work that it has done for other processes' files.
+    spent: Meter,
     _padding: [u64; 10],
 }
 
@@ -24,11 +47,6 @@ pub(crate) struct Cpus(Slice<Cpu>);
 impl Cpus {
     pub(crate) fn new() -> Result<Self> {
         sys::defaults(sys::cpu_count()).map(Self)
-    }
-
-    #[inline]
-    fn here(&self) -> Option<&Cpu> {
-        self.0.get(sys::this_cpu())
     }
 
     /// A file always counts on the CPU that opened it, which is cheaper than asking for this one.
@@ -43,19 +61,10 @@ impl Cpus {
         counts.fold(0, u64::wrapping_add)
     }
 
-    /// How much work this CPU has done for other processes' files during this tick.
-    pub(crate) fn spent(&self) -> usize {
-        let (Some(cpu), now) = (self.here(), sys::tick()) else {
-            return 0;
-        };
-        if cpu.tick.load(Relaxed) != now {
-            cpu.tick.store(now, Relaxed);
-            cpu.spent.store(0, Relaxed);
-        }
-        cpu.spent.load(Relaxed)
-    }
-
-    pub(crate) fn spend(&self, work: usize) {
-        self.here().map(|cpu| cpu.spent.fetch_add(work, Relaxed));
+    /// Adds to the work that this CPU has done for other processes' files during this tick, and
+    /// returns that.
+    pub(crate) fn spend(&self, work: usize) -> usize {
+        let cpu = self.0.get(sys::this_cpu());
+        cpu.map_or(0, |cpu| cpu.spent.add(work))
     }
 }

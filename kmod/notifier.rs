@@ -6,9 +6,10 @@
 //! and never allocates, sleeps or fails.
 //!
 //! One call of another process's can reach any number of files, each through any number of mappings.
-//! So each CPU does only [`Limits::foreign_work`] for others during one tick. After that, an address
-//! space's first few files mark a few regions and log the rest. Its other files, and those whose log is
-//! full, end their subscriptions until their owner next reads.
+//! So each CPU does only [`Limits::foreign_work`] for others during one tick. After that, a file marks a
+//! few regions and logs the rest. It *goes deaf*, which ends its subscription until its owner next
+//! reads, if it is surplus, if its log is full, or if such calls keep coming. Reclaim and compaction
+//! come page after page, so theirs do not count for that.
 
 use crate::{
     doubt::Witness,
@@ -17,7 +18,7 @@ use crate::{
     regions::Outcome,
     settings::Limits,
     span::Span,
-    sys::{Invalidation, Kind, Tables},
+    sys::{self, Invalidation, Kind, Tables},
     tally::Tally,
     watcher::Watcher,
 };
@@ -25,6 +26,12 @@ use core::sync::atomic::Ordering::Relaxed;
 
 /// How many pages are noted for the work of marking one region.
 const PAGES_FOR_A_MARK: usize = 8;
+
+/// The work of a call that marks nothing.
+const CALL_WORK: usize = 4;
+
+/// How many calls a file takes during one tick from CPUs that are over their budgets.
+const MOST_LATE_CALLS: usize = 8;
 
 impl Watcher {
     /// Hears of an invalidation while the old pages are still in place.
@@ -70,8 +77,15 @@ impl Watcher {
             foreign_work,
             ..
         } = self.limits;
-        let is_overworked = is_foreign && self.cpus.spent() >= foreign_work;
-        if is_overworked && self.go_deaf() {
+        let is_a_users_call = is_foreign && !sys::is_housekeeping();
+        let fee = if is_a_users_call {
+            CALL_WORK
+        } else {
+            self.is_surplus.into()
+        };
+        let is_overworked = is_foreign && self.cpus.spend(fee) > foreign_work;
+        let is_pestered = || is_a_users_call && self.late_calls.add(1) > MOST_LATE_CALLS;
+        if is_overworked && self.go_deaf(self.is_surplus || is_pestered()) {
             return;
         }
         let (most, pages) = if is_overworked {
@@ -94,8 +108,8 @@ impl Watcher {
         });
         if is_foreign {
             let notes = pages.wrapping_sub(witness.pages_left) / PAGES_FOR_A_MARK;
-            let work = marks.saturating_sub(free_marks).wrapping_add(notes);
-            self.cpus.spend(work.wrapping_add(self.is_surplus.into()));
+            self.cpus
+                .spend(marks.saturating_sub(free_marks).wrapping_add(notes));
         }
     }
 
@@ -135,12 +149,12 @@ impl Watcher {
         }
     }
 
-    /// Takes every region for hit, and so needs to hear no more. Only a file that is surplus, or whose
-    /// log is full, does that. Returns whether it has.
+    /// Takes every region for hit, and so needs to hear no more. It does that if it `must`, or if
+    /// its log is full. Returns whether it has.
     #[cold]
-    fn go_deaf(&self) -> bool {
+    fn go_deaf(&self, must: bool) -> bool {
         let mut state = self.lock();
-        let is_due = self.is_surplus || state.regions.is_log_full();
+        let is_due = must || state.regions.is_log_full();
         let Some(subscription) = state.subscription.take_if(|_| is_due) else {
             return false;
         };

@@ -87,9 +87,10 @@ impl Region {
     }
 
     /// Adds the hits of an event that was taken, and could not be delivered.
-    pub(crate) fn restore(&mut self, taken: Self) {
+    pub(crate) fn restore(&mut self, taken: &Inval) {
         // A one-shot region heard of no hits while it was away.
-        let is_exact = self.reasons == 0 && taken.is_exact && taken.flags & ONE_SHOT == 0;
+        let was_exact = taken.findings & uapi::EVENT_FLAG_HINT != 0;
+        let is_exact = self.reasons == 0 && was_exact && taken.flags & ONE_SHOT == 0;
         *self = Self {
             hint: taken.hint,
             is_exact,
@@ -119,6 +120,38 @@ impl Region {
         let is_void = verdict == Verdict::Same && self.doubts & INCOMPLETE != 0;
         (self.doubts & CHECKING != 0).then_some(if is_void { Verdict::Unknown } else { verdict })
     }
+
+    /// Takes its event, and leaves it quiet.
+    #[inline]
+    pub(crate) fn take(&mut self, cookie: u64, span: Span, verdict: Verdict) -> Inval {
+        let (hint, mut findings) = if self.is_exact {
+            (self.hint, uapi::EVENT_FLAG_HINT)
+        } else {
+            (span, 0)
+        };
+        if self.flags & ONE_SHOT != 0 && verdict != Verdict::Same {
+            findings |= uapi::EVENT_FLAG_ENDED;
+        }
+        if self.flags & CERTAIN != 0 {
+            let is_gone = self.reasons & Reason::Unmapped as u8 != 0;
+            findings |= match verdict {
+                Verdict::Same => uapi::EVENT_FLAG_KEPT,
+                Verdict::Changed => uapi::EVENT_FLAG_CHANGED,
+                _ if is_gone && self.doubts & INCOMPLETE == 0 => uapi::EVENT_FLAG_CHANGED,
+                Verdict::Unknown => 0,
+            };
+        }
+        let (reasons, flags) = (self.reasons, self.flags);
+        (self.reasons, self.doubts) = (0, 0);
+        Inval {
+            cookie,
+            span,
+            hint,
+            findings,
+            reasons,
+            flags,
+        }
+    }
 }
 
 /// A region's event on its way to the reader.
@@ -126,45 +159,32 @@ pub(crate) struct Inval {
     pub(crate) cookie: u64,
     /// The whole region.
     pub(crate) span: Span,
-    pub(crate) region: Region,
-    pub(crate) verdict: Verdict,
+    hint: Span,
+    /// The event's flags, but for its reasons.
+    findings: u32,
+    reasons: u8,
+    /// The region's flags.
+    pub(crate) flags: u8,
 }
 
 impl Inval {
     /// Whether the region leaves with it.
     #[inline]
     pub(crate) fn is_the_last(&self) -> bool {
-        self.region.flags & ONE_SHOT != 0 && self.verdict != Verdict::Same
+        self.findings & uapi::EVENT_FLAG_ENDED != 0
     }
 
     #[inline]
     pub(crate) fn event(&self, features: u32) -> uapi::Event {
-        let region = &self.region;
-        let (span, mut flags) = if region.is_exact {
-            (region.hint, uapi::EVENT_FLAG_HINT)
-        } else {
-            (self.span, 0)
-        };
+        let mut flags = self.findings;
         if features & uapi::FEATURE_REASONS != 0 {
-            flags |= u32::from(region.reasons) << REASON_SHIFT;
-        }
-        if self.is_the_last() {
-            flags |= uapi::EVENT_FLAG_ENDED;
-        }
-        if region.flags & CERTAIN != 0 {
-            let is_gone = region.reasons & Reason::Unmapped as u8 != 0;
-            flags |= match self.verdict {
-                Verdict::Same => uapi::EVENT_FLAG_KEPT,
-                Verdict::Changed => uapi::EVENT_FLAG_CHANGED,
-                _ if is_gone && region.doubts & INCOMPLETE == 0 => uapi::EVENT_FLAG_CHANGED,
-                Verdict::Unknown => 0,
-            };
+            flags |= u32::from(self.reasons) << REASON_SHIFT;
         }
         uapi::Event {
             kind: uapi::EVENT_TYPE_INVAL,
             flags,
-            hint_start: span.first as u64,
-            hint_end: span.end() as u64,
+            hint_start: self.hint.first as u64,
+            hint_end: self.hint.end() as u64,
             user_cookie_counter: self.cookie,
         }
     }

@@ -209,13 +209,8 @@ impl Regions {
     #[inline]
     pub(crate) fn pop(&mut self, verdict: Verdict) -> Option<Inval> {
         let mut entry = self.forest.pop_front()?;
-        let inval = Inval {
-            cookie: entry.key(),
-            span: entry.span(),
-            region: *entry.value(),
-            verdict,
-        };
-        *entry.value() = Region::quiet(inval.region.flags);
+        let (cookie, span) = (entry.key(), entry.span());
+        let inval = entry.value().take(cookie, span, verdict);
         if inval.is_the_last() {
             self.remove(inval.cookie);
         }
@@ -227,10 +222,10 @@ impl Regions {
     pub(crate) fn unpop(&mut self, inval: &Inval) {
         if inval.is_the_last() {
             // Its cookie and its node are both still free.
-            let _ = self.insert(inval.cookie, inval.span, inval.region.flags);
+            let _ = self.insert(inval.cookie, inval.span, inval.flags);
         }
         if let Some(mut entry) = self.forest.get(inval.cookie) {
-            entry.value().restore(inval.region);
+            entry.value().restore(inval);
             entry.move_to_front();
         }
     }

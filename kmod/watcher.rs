@@ -4,7 +4,7 @@
 //! notifier can keep for a moment after the file has closed.
 
 use crate::{
-    cpus::Cpus,
+    cpus::{Cpus, Meter},
     forest::Refusal,
     in_flight::{InFlight, Slot, Solo, Ticket},
     regions::Regions,
@@ -60,6 +60,8 @@ pub(crate) struct Watcher {
     pub(crate) ended: WaitQueue,
     pub(crate) tallies: Tallies,
     pub(crate) cpus: Arc<Cpus>,
+    /// How often other processes' own calls have come to it on a CPU that was over its budget.
+    pub(crate) late_calls: Meter,
     /// The CPU that opened it.
     home: usize,
 }
@@ -91,6 +93,7 @@ impl Watcher {
             ended: WaitQueue::new()?,
             tallies: Tallies::default(),
             cpus,
+            late_calls: Meter::default(),
             home: sys::this_cpu(),
         })
     }

@@ -17,6 +17,7 @@ u32 umn_this_cpu(void);
 u64 umn_tick(void);
 void umn_await_notifiers(void);
 bool umn_is_current(struct mm_struct *mm);
+bool umn_is_housekeeping(void);
 u64 umn_digest(struct mm_struct *mm, unsigned long start, unsigned long pages);
 void umn_map_again(unsigned long start, unsigned long pages);
 bool umn_has_hugetlb(unsigned long first, unsigned long last);
@@ -44,6 +45,11 @@ void umn_await_notifiers(void)
 bool umn_is_current(struct mm_struct *mm)
 {
 	return current->mm == mm;
+}
+
+bool umn_is_housekeeping(void)
+{
+	return current->flags & (PF_MEMALLOC | PF_KTHREAD);
 }
 
 /* What a walk gives in place of a digest: a page has no entry, or one that maps no ordinary page. */

@@ -11,6 +11,7 @@ extern "C" {
     fn umn_tick() -> u64;
     fn umn_await_notifiers();
     fn umn_is_current(mm: *mut c_void) -> bool;
+    fn umn_is_housekeeping() -> bool;
     fn umn_digest(mm: *mut c_void, start: usize, pages: usize) -> u64;
     fn umn_map_again(start: usize, pages: usize);
     fn umn_has_hugetlb(first: usize, last: usize) -> bool;
@@ -33,6 +34,12 @@ pub(crate) fn this_cpu() -> usize {
 pub(crate) fn tick() -> u64 {
     // SAFETY: It has no preconditions.
     unsafe { umn_tick() }
+}
+
+/// Whether the caller is reclaim, compaction or a thread of the kernel's.
+pub(crate) fn is_housekeeping() -> bool {
+    // SAFETY: It has no preconditions.
+    unsafe { umn_is_housekeeping() }
 }
 
 /// Sleeps until every call of a notifier that is under way has returned.

@@ -31,7 +31,7 @@ pub(crate) use backend::{
 };
 use backend::{copy_in, copy_out};
 pub(crate) use error::{Error, Result};
-pub(crate) use helpers::{await_notifiers, cpu_count, this_cpu, tick, Tables};
+pub(crate) use helpers::{await_notifiers, cpu_count, is_housekeeping, this_cpu, tick, Tables};
 pub(crate) use invalidation::{Invalidation, Kind};
 
 /// Which signals end a sleep.

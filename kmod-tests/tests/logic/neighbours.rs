@@ -6,7 +6,11 @@ use crate::{
     device::*,
     quota::Quotas,
     settings::Limits,
-    sys::{backend, helpers::IS_FOREIGN, Kind},
+    sys::{
+        backend,
+        helpers::{IS_FOREIGN, IS_HOUSEKEEPING},
+        Kind,
+    },
     uapi,
 };
 
@@ -35,6 +39,18 @@ fn another_process_marks_only_so_many_regions_and_none_is_lost() {
         assert_eq!(backend::subscribers(), devices.len());
         IS_FOREIGN.set(false);
         invalidate(bytes(1..2), Kind::Other);
+    }
+}
+
+#[test]
+fn endless_calls_of_another_process_end_a_subscription_and_those_of_reclaim_do_not() {
+    for is_housekeeping in [true, false] {
+        let device = Device::open(defaults(), 0);
+        fill(&device, 1);
+        IS_FOREIGN.set(true);
+        IS_HOUSEKEEPING.set(is_housekeeping);
+        (0..5000).for_each(|_| invalidate(bytes(1..2), Kind::Other));
+        assert_eq!((backend::subscribers(), invals(&device)), (is_housekeeping.into(), 1));
     }
 }
 

@@ -25,6 +25,7 @@ thread_local! {
     pub(crate) static PAGES: RefCell<BTreeMap<usize, Page>> = const { RefCell::new(BTreeMap::new()) };
     /// Whether invalidations come from another process.
     pub(crate) static IS_FOREIGN: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static IS_HOUSEKEEPING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static IS_HUGETLB: Cell<bool> = const { Cell::new(false) };
     pub(crate) static TICK: Cell<u64> = const { Cell::new(0) };
 }
@@ -48,6 +49,10 @@ pub(crate) fn this_cpu() -> usize {
 
 pub(crate) fn tick() -> u64 {
     TICK.get()
+}
+
+pub(crate) fn is_housekeeping() -> bool {
+    IS_HOUSEKEEPING.get()
 }
 
 pub(crate) fn await_notifiers() {}
