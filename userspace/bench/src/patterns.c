@@ -12,6 +12,8 @@
 
 #define LENGTH (64 << 10)
 #define ENTRIES 700
+/* The work in the page tables of UCX and of the kernel depends on the address, so that is fixed. */
+#define PLACE(number) ((char *)0x200000000000 + ((size_t)(number) << 32))
 
 static const struct stack *stack;
 static void *cache;
@@ -55,19 +57,18 @@ static char *map(void *address, size_t length)
 /* Caches buffers of one page, with a page between each two. */
 static char *cache_many(void *in, size_t count)
 {
-	char *all = map(NULL, count * 8192);
+	char *all = map(PLACE(2), count * 8192);
 
 	for (size_t at = 0; at < count; at++)
 		stack->use(in, all + at * 8192, 4096);
 	return all;
 }
 
-/* The depth of UCX's page table depends on the address, so that is fixed. */
 static double hit(void)
 {
 	static char *buffer;
 
-	buffer = buffer ?: map((void *)0x200000000000, LENGTH);
+	buffer = buffer ?: map(PLACE(0), LENGTH);
 	return LEAST(30, , for (int i = 0; i < 100; i++) stack->use(cache, buffer, LENGTH)) / 100;
 }
 
@@ -90,19 +91,18 @@ static double hit_beside_an_idle_cache(void)
 static double miss(void)
 {
 	size_t length = LENGTH * scale;
-	char *all = map(NULL, 60 * length);
+	char *all = map(PLACE(1), 60 * length);
 
 	return LEAST(30, , stack->use(cache, all + 2 * round * length, length));
 }
 
-/* The buffer is in the middle of a hole, so that it cuts no other mapping. */
+/* A second mapping keeps the kernel's page table, and does not touch the buffer. */
 static double again(void)
 {
 	size_t length = LENGTH * scale;
-	char *room = mmap(NULL, 16 << 20, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *buffer = room + (8 << 20);
+	char *buffer = map(PLACE(1), length);
 
-	munmap(room + (4 << 20), 8 << 20);
-	map(buffer, length);
+	map(buffer + (1 << 20), 4096);
 	return LEAST(30, , (munmap(buffer, length), stack->use(cache, map(buffer, length), length)));
 }
 
@@ -113,10 +113,8 @@ static double again(void)
 static double neighbour(void)
 {
 	size_t length = (40 << 20) * scale, huge = 2 << 20;
-	char *room = mmap(NULL, length + 4 * huge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	char *buffer = room + -(uintptr_t)room % huge + huge + huge / 2, *other = buffer - huge;
+	char *buffer = PLACE(1) + huge + huge / 2, *other = buffer - huge;
 
-	munmap(room, length + 4 * huge);
 	stack->use(cache, map(buffer, length), length);
 	return LEAST(10, map(other, huge), (munmap(other, huge), stack->use(cache, buffer, length)));
 }
@@ -124,7 +122,7 @@ static double neighbour(void)
 static double unmap_many(void)
 {
 	size_t count = ENTRIES * scale;
-	char *buffer = map(NULL, LENGTH), *all;
+	char *buffer = map(PLACE(1), LENGTH), *all;
 
 	stack->use(cache, buffer, LENGTH);
 	return LEAST(2, all = cache_many(cache, count), (munmap(all, count * 8192), stack->use(cache, buffer, LENGTH)));
