@@ -17,7 +17,7 @@ struct umn_watcher;
 enum umn_kind {
   umn_kind_Unmap,
   /**
-   * An unmap by a task of another address space.
+   * An unmap by a task of another address space, as in an older kernel's hugetlb hole punch.
    */
   umn_kind_ForeignUnmap,
   umn_kind_ProtectionVma,

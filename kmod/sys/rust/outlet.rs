@@ -7,7 +7,7 @@ use crate::sys::{Error, Result, Sleep};
 use core::{pin::Pin, ptr};
 use kernel::{
     alloc::{
-        flags::{__GFP_ZERO, GFP_KERNEL_ACCOUNT},
+        flags::{GFP_KERNEL_ACCOUNT, __GFP_ZERO},
         KBox,
     },
     bindings,

@@ -216,8 +216,8 @@ fn search<'a>(name: &'a CStr, room: &'a mut [u8]) -> Option<&'a CStr> {
     if name.to_bytes().contains(&b'/') {
         return Some(name);
     }
-    // SAFETY: libc is about to read it too.
     let folders =
+        // SAFETY: libc is about to read it too.
         environment::find(unsafe { strings(environ()) }, b"PATH").unwrap_or(b"/bin:/usr/bin");
     folders.split(|&byte| byte == b':').find(|&folder| {
         let folder = if folder.is_empty() { b"." } else { folder };

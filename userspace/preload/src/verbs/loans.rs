@@ -173,8 +173,8 @@ impl Lender {
 
     fn pin(&self, range: Range<usize>, access: Access) -> io::Result<Pin> {
         let flags = ummunotify::backend::raw_verbs::flags(access) | self.optional;
-        // SAFETY: The cache ends before the protection domain does.
         let real =
+            // SAFETY: The cache ends before the protection domain does.
             pinning(|| unsafe { (self.register)(self.pd as _, range.start, range.len(), flags) });
         let real = NonNull::new(real).ok_or_else(io::Error::last_os_error)?;
         // SAFETY: It has just been made, and is ours.

@@ -33,10 +33,12 @@ impl Guard {
                 let id = table.add(self, (record, 0), range.clone());
                 (id, table.arm(id))
             });
-            let outer = SEEN.replace(Some(Seen::Nothing));
-            let status = pin();
-            let seen = SEEN.get();
-            SEEN.set(outer.and(outer.max(seen)));
+            let (status, seen) = SEEN.with(|cell| {
+                let outer = cell.replace(Some(Seen::Nothing));
+                let (status, seen) = (pin(), cell.get());
+                cell.set(outer.and(outer.max(seen)));
+                (status, seen)
+            });
 
             let (Ok((id, is_armed)), Ok(mut table)) = (added, self.watcher.table()) else {
                 return status;
