@@ -74,12 +74,12 @@ impl<T> Pool<T> {
 
     pub(super) fn add(&mut self, block: Block<T>) {
         self.len = self.len.wrapping_add(1);
-        self.expect(block.0.nodes.len().wrapping_mul(self.len));
+        self.plan_sweep(block.0.nodes.len().wrapping_mul(self.len));
         self.keep(block, |_| true);
     }
 
     /// Makes a sweep due once three quarters of `used` nodes have gone.
-    fn expect(&mut self, used: usize) {
+    fn plan_sweep(&mut self, used: usize) {
         let can_shrink = self.len > KEPT_BLOCKS && used > 0;
         self.sparse_below = if can_shrink { used / 4 + 1 } else { 0 };
     }
@@ -102,7 +102,7 @@ impl<T> Pool<T> {
     pub(super) fn sweep(&mut self, used: usize) -> Swept<T> {
         if self.unswept.is_none() && self.is_sparse(used) {
             (self.unswept, self.unflagged) = (self.blocks.take(), self.free.take());
-            self.expect(used);
+            self.plan_sweep(used);
         }
         for _ in 0..STEP_NODES {
             let Some(mut node) = self.unflagged else {
