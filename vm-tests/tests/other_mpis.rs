@@ -63,7 +63,7 @@ fn conda_forges_open_mpi() {
 #[test]
 fn spawned_workers_are_launched_as_their_parent_was() {
     let mpich = "MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=verbs $OTHER_MPIS/mpich/bin/mpiexec -launcher fork -n 1";
-    let open_mpi = format!("PATH=$OTHER_MPIS/conda/bin:$PATH mpirun {OPEN_MPI} 1 {MTL_OFI}");
+    let open_mpi = format!("PATH=$OTHER_MPIS/conda/bin:$PATH mpirun {OPEN_MPI} 1 {PML_UCX}");
     for scene in ["spawn", "spawn-multiple"] {
         follows_a_spawn(mpich, &format!("other-mpich {scene}"), "replaced");
         follows_a_spawn(&open_mpi, &format!("other-conda {scene}"), "watched");
