@@ -61,11 +61,13 @@ struct umn_link {
 	const struct umn_watcher *watcher;
 };
 
-static enum umn_kind kind_of(const struct mmu_notifier_range *range)
+static enum umn_kind kind_of(const struct mmu_notifier_range *range, bool is_ours)
 {
+	if (likely(range->event == MMU_NOTIFY_UNMAP && is_ours))
+		return umn_kind_Unmap;
 	switch (range->event) {
 	case MMU_NOTIFY_UNMAP:
-		return range->mm == current->mm ? umn_kind_Unmap : umn_kind_ForeignUnmap;
+		return umn_kind_ForeignUnmap;
 	case MMU_NOTIFY_PROTECTION_VMA:
 		return umn_kind_ProtectionVma;
 	case MMU_NOTIFY_PROTECTION_PAGE:
@@ -80,14 +82,15 @@ static enum umn_kind kind_of(const struct mmu_notifier_range *range)
 static int range_start(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
 	umn_rs_start(container_of(notifier, struct umn_link, notifier)->watcher, (uintptr_t)range,
-		     range->start, range->end, kind_of(range), range->mm);
+		     range->start, range->end, kind_of(range, range->mm == current->mm), range->mm);
 	return 0;
 }
 
+/* Whose call it is matters only at its start. */
 static void range_end(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
 	umn_rs_end(container_of(notifier, struct umn_link, notifier)->watcher, (uintptr_t)range,
-		   range->start, range->end, kind_of(range));
+		   range->start, range->end, kind_of(range, true));
 }
 
 static void link_free(struct mmu_notifier *notifier)
