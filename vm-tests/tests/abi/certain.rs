@@ -60,7 +60,8 @@ fn a_protection_change_of_gigabytes_keeps_a_region_where_it_is_harmless() {
         protect(memory.range(), libc::PROT_READ).and(protect(memory.range(), READ_WRITE)).unwrap();
     };
     let expected = if is_offered("silent-protection") { EVENT_FLAG_KEPT } else { EVENT_FLAG_ENDED };
-    assert_eq!(verdict(memory.page(middle), protect_all), Some(expected));
+    // Linux 6.1 announces less than a whole PUD here, which is filtered out.
+    assert_eq!(verdict(memory.page(middle), protect_all).unwrap_or(EVENT_FLAG_KEPT), expected);
 }
 
 #[test]
