@@ -4,6 +4,7 @@
 
 use crate::{
     device::*,
+    settings::Limits,
     sys::{
         backend,
         helpers::{Page, IS_HUGETLB, PAGES},
@@ -57,4 +58,18 @@ fn a_change_of_protection_keeps_only_what_it_cannot_harm() {
     IS_HUGETLB.set(false);
     backend::COPIES_PROTECTED_PINS.set(true);
     assert_eq!(protect(), ENDED);
+}
+
+#[test]
+fn a_hit_that_went_through_the_log_voids_earlier_notes() {
+    let device = Device::open(Limits { hit_marks: 1, ..defaults() }, !0);
+    let starts = [2048, 4096, 6144];
+    for start in starts {
+        device.request(bytes(start..start + 1024), start as u64, CERTAIN_ONCE, None).unwrap();
+        invalidate(bytes(start..start + 1), Kind::Other);
+    }
+    invalidate(bytes(0..8192), Kind::Other);
+    PAGES.with_borrow_mut(|pages| pages.extend(starts.map(|start| (start + 600, Page::Gone))));
+    let events = device.read(3).unwrap();
+    assert_eq!(Vec::from_iter(events.iter().map(|it| it.flags & (KEPT | ENDED))), [ENDED; 3]);
 }
