@@ -116,11 +116,11 @@ impl Cache {
         let Ok(stale) = self.guard.stale() else { return false };
         self.guard.cover(&stale, |range| {
             // grdma refuses to invalidate a registration in use if the range starts at its base,
-            // and Open MPI's release hook then ends the job. From one byte further it marks it, and
+            // and Open MPI's release hook then ends the job. From an odd address it marks it, and
             // lets it go after its last use. It takes the end for inclusive.
             // SAFETY: Our caller is using the module, so it is alive.
             unsafe {
-                (real.invalidate)(module, range.start + 1, range.len().saturating_sub(2).max(1))
+                (real.invalidate)(module, range.start | 1, range.len().saturating_sub(2).max(1))
             };
         });
         self.guard.retire(&stale);
