@@ -45,6 +45,20 @@ __attribute__((destructor)) static void finish(void)
 	ummunotify_rs_finish();
 }
 
+/*
+ * Nothing may unwind through Rust here, so the process would end anyway. Without these, every program
+ * of the job would have to load libgcc_s, and every container would need it.
+ */
+static void never(void)
+{
+	abort();
+}
+
+#define NEVER(name) HIDDEN void _Unwind_##name(void) __attribute__((alias("never")));
+NEVER(Backtrace) NEVER(DeleteException) NEVER(GetDataRelBase) NEVER(GetIP) NEVER(GetIPInfo)
+NEVER(GetLanguageSpecificData) NEVER(GetRegionStart) NEVER(GetTextRelBase) NEVER(RaiseException)
+NEVER(Resume) NEVER(SetGR) NEVER(SetIP) NEVER(FindEnclosingFunction) NEVER(GetCFA)
+
 /* The switches */
 
 INTERPOSE(char *, getenv, (const char *name), (name))
@@ -80,6 +94,9 @@ INTERPOSE(void *, ucs_pgtable_lookup, (const void *table, size_t address), (tabl
 
 INTERPOSE(void *, mca_rcache_base_module_create, (const char *name, void *data, void *resources),
 	  (name, data, resources))
+INTERPOSE(int, opal_interval_tree_traverse,
+	  (word tree, word low, word high, bool is_partial, word action, word context),
+	  (tree, low, high, is_partial, action, context))
 
 /* libibverbs */
 

@@ -69,6 +69,8 @@ pub fn patterns(only: &str) {
             );
         }
     }
-    let [stock, ours] = both("", "patterns none child 1", "ummunotify:");
-    println!("| starting `/bin/true` | | {stock} | {} | | |", ours - stock);
+    if only.is_empty() || only == "child" {
+        let [stock, ours] = both("", "patterns none child 1", "ummunotify:");
+        println!("| starting `/bin/true` | | {stock} | {} | | |", ours - stock);
+    }
 }

@@ -20,7 +20,10 @@ mod unreached;
 mod verbs;
 mod watch;
 
-use ummunotify_stacks::verdict::{self, job};
+use ummunotify_stacks::{
+    verdict::{self, job},
+    STACKS,
+};
 
 /// The library's constructor. Those of other libraries can call us before it has run.
 #[no_mangle]
@@ -36,7 +39,10 @@ extern "C" fn ummunotify_rs_start() {
 #[no_mangle]
 extern "C" fn ummunotify_rs_finish() {
     host::politely(|| {
-        if !host::is_active() {
+        // Most of a job's processes are small helpers, which should touch as little of us as they can.
+        let libraries = STACKS.map(|stack| stack.library.unwrap_or("libibverbs"));
+        let is_of_note = verdict::has_findings() || host::Object::any_mentions(&libraries);
+        if !(is_of_note || job::is_launched_process()) || !host::is_active() {
             return;
         }
         unreached::report();

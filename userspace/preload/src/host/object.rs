@@ -73,6 +73,18 @@ impl Object {
         found
     }
 
+    /// Whether any object's path holds one of `parts`. It copies nothing.
+    pub(crate) fn any_mentions(parts: &[&str]) -> bool {
+        let mut found = false;
+        each(&mut |info, _| {
+            // SAFETY: The loader gives each object a name.
+            let name = unsafe { CStr::from_ptr(info.dlpi_name) }.to_bytes();
+            let holds = |part: &&str| name.windows(part.len()).any(|it| it == part.as_bytes());
+            found |= parts.iter().any(holds);
+        });
+        found
+    }
+
     pub(crate) fn ours() -> Option<Self> {
         Self::holding(each as *const () as usize)
     }

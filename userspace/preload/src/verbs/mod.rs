@@ -85,27 +85,31 @@ fn register_slowly(
     if IS_PINNING.get() {
         return pin();
     }
+    // What we keep must never be the reason that a pin fails.
+    let pin = || match pinning(pin) {
+        mr if mr.is_null() && Errno::last() == Errno::ENOMEM && politely(under::shed) => {
+            pinning(pin)
+        }
+        mr => mr,
+    };
+    let is_on_demand = request.access & ON_DEMAND != 0;
+    // The guard has put any cancellation off.
+    if watch::is_for_a_guard(is_on_demand) && domain.is_none() {
+        return pin();
+    }
     uncancelled(|| {
-        let is_on_demand = request.access & ON_DEMAND != 0;
-        let is_stray = !watch::is_for_a_guard(is_on_demand) && is_active();
-        let lent = keeping_errno(|| {
-            let meet = || is_stray.then(|| pinners::meet(&request, caller)).flatten();
-            domain.or_else(meet)?.lend(&request)
-        });
-        if let Some(loan) = lent {
+        if !is_active() {
+            return pin();
+        }
+        let meet = || pinners::meet(&request, caller);
+        if let Some(loan) = keeping_errno(|| domain.or_else(meet)?.lend(&request)) {
             return loan;
         }
-        if is_stray && !is_on_demand {
+        if !is_on_demand {
             keeping_errno(|| watch::before_stray_pin(request.start));
         }
-        let mut mr = pinning(pin);
-        // What we keep must never be the reason that a pin fails.
-        if mr.is_null() && Errno::last() == Errno::ENOMEM && keeping_errno(under::shed) {
-            mr = pinning(pin);
-        }
-        if is_stray {
-            keeping_errno(|| watch::after_stray_pin(request.range()));
-        }
+        let mr = pin();
+        keeping_errno(|| watch::after_stray_pin(request.range()));
         mr
     })
 }
@@ -275,6 +279,6 @@ unsafe extern "C" fn ummunotify_rs_driver_pins(
         politely(|| is_active().then(|| pinners::meet_behind_a_driver(caller)));
     }
     // SAFETY: Our caller promises that it is one.
-    let name = unsafe { CStr::from_ptr(name) };
-    *CALLERS[index].get(caller, |scope| scope.real(name, None).map_or(0, Symbol::address))
+    let name = || unsafe { CStr::from_ptr(name) };
+    *CALLERS[index].get(caller, |scope| scope.real(name(), None).map_or(0, Symbol::address))
 }

@@ -154,3 +154,24 @@ impl Guard {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{super::rig, *};
+    use std::cell::RefCell;
+
+    #[test]
+    fn one_unmap_of_many_is_told_once_and_the_rest_one_by_one() {
+        static HOOKS: HookLog = HookLog::new();
+        let (simulator, [plain]) = rig();
+        let guard = Guard::on(plain.watcher, "test", plain.counts, Some(&HOOKS)).unwrap();
+        for page in [1, 3, 5, 9] {
+            guard.around_pin(page, page << 12..(page + 1) << 12, || true, |is_pinned| is_pinned);
+        }
+        HOOKS.note(0x1000..0x6000);
+        simulator.unmap(0x1000..0xa000);
+        let told = RefCell::new(Vec::new());
+        guard.cover(&guard.stale().unwrap(), |range| told.borrow_mut().push(range.clone()));
+        assert_eq!(told.take(), [0x1000..0x6000, 0x9000..0xa000]);
+    }
+}

@@ -65,6 +65,11 @@ impl Guard {
         })
     }
 
+    /// Whether `record` has been pinned, and not yet released or found to be stale.
+    pub(crate) fn knows(&self, record: usize) -> bool {
+        self.watcher.table().is_ok_and(|mut table| table.find(self, (record, 0)).is_some())
+    }
+
     /// Ends the watch of a registration that its cache has released.
     pub(crate) fn unpinned(&self, record: usize) {
         let Ok(table) = &mut self.watcher.table() else { return };

@@ -1,18 +1,16 @@
 //! One `grdma` cache, with a watch around each registration's life.
 
-use super::ffi::*;
+use super::{ffi::*, shortcuts::{self, Traverse}, turns::Turns};
 use crate::{
     adapters::registry::{Record, Registry},
-    host::politely,
+    host::{politely, Caller},
     watch::{Gate, Guard, HookLog},
 };
 use std::{
     ffi::{c_int, c_void},
+    ops::Range,
     process, ptr,
-    sync::{
-        atomic::{AtomicBool, AtomicPtr, Ordering},
-        PoisonError, RwLock,
-    },
+    sync::atomic::{AtomicBool, AtomicPtr, Ordering},
 };
 
 /// Set before any module has our methods. A process has only one copy of Open MPI that we watch.
@@ -21,8 +19,16 @@ static OPAL: AtomicPtr<Opal> = AtomicPtr::new(ptr::null_mut());
 struct Opal {
     /// grdma's own.
     methods: Methods,
+    library: Library,
+}
+
+/// What watching its caches needs of a copy of libopen-pal.
+#[derive(Clone)]
+pub(super) struct Library {
+    pub(super) span: Range<usize>,
+    pub(super) traverse: Traverse,
     /// `opal_uses_threads`
-    has_threads: &'static AtomicBool,
+    pub(super) has_threads: &'static AtomicBool,
 }
 
 /// # Safety
@@ -34,10 +40,24 @@ unsafe fn opal() -> &'static Opal {
     unsafe { &*OPAL.load(Ordering::Acquire) }
 }
 
+/// If the copy of Open MPI that we watch is calling: its walk of a tree, and whether it has threads.
+#[inline(always)]
+pub(super) fn watched_copy(caller: Caller) -> Option<(Traverse, bool)> {
+    // SAFETY: It is null, or comes from a box that is never freed.
+    let Library { span, traverse, has_threads } =
+        &unsafe { OPAL.load(Ordering::Acquire).as_ref() }?.library;
+    span.contains(&caller).then(|| (*traverse, has_threads.load(Ordering::Relaxed)))
+}
+
+/// Whether that is the address of a registration whose end we will hear of.
+pub(super) fn has_pinned(registration: usize) -> bool {
+    CACHES.iter().any(|cache| cache.guard.knows(registration))
+}
+
 /// With threads, lookups and puts hold this shared, and we hold it alone to invalidate. grdma's
 /// invalidation races with both, and would miss a registration that is pinned and not yet indexed.
 /// Caches of one name share their index, so they share this too.
-static TURNS: RwLock<()> = RwLock::new(());
+static TURNS: Turns = Turns::new();
 
 static CACHES: Registry<Cache> = Registry::new();
 
@@ -74,7 +94,7 @@ impl Cache {
     pub(super) fn create(
         name: &str,
         resources: Resources,
-        has_threads: &'static AtomicBool,
+        library: Library,
         create: impl FnOnce(Resources) -> *mut Module,
     ) -> Result<*mut Module, (*mut Module, String)> {
         let guard = match politely(|| Guard::new(name, Some(&HOOKS))) {
@@ -88,9 +108,10 @@ impl Cache {
         // SAFETY: It is null, or a new module that nothing else uses yet.
         if let Some(new) = unsafe { module.as_mut() } {
             OPAL.store(
-                Box::leak(Box::new(Opal { methods: new.methods, has_threads })),
+                Box::leak(Box::new(Opal { methods: new.methods, library })),
                 Ordering::Release,
             );
+            shortcuts::prepare();
             new.methods = Methods { get, put, invalidate, finalize, ..new.methods };
             cache.module.store(module, Ordering::Release);
         }
@@ -100,8 +121,8 @@ impl Cache {
     /// Runs `work` while no invalidation of ours can. A forked child has none, and may find the
     /// lock held.
     fn beside_other_threads<R>(&self, opal: &Opal, work: impl FnOnce() -> R) -> R {
-        let needs_turn = opal.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
-        let _turn = needs_turn.then(|| TURNS.read().unwrap_or_else(PoisonError::into_inner));
+        let needs_turn = opal.library.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
+        let _turn = needs_turn.then(|| TURNS.share());
         work()
     }
 
@@ -112,20 +133,29 @@ impl Cache {
         } else if self.guard.is_inherited() {
             return false;
         }
-        let _alone = TURNS.write().unwrap_or_else(PoisonError::into_inner);
-        let Ok(stale) = self.guard.stale() else { return false };
-        self.guard.cover(&stale, |range| {
-            // grdma refuses to invalidate a registration in use if the range starts at its base,
-            // and Open MPI's release hook then ends the job. From an odd address it marks it, and
-            // lets it go after its last use. It takes the end for inclusive.
+        TURNS.alone(|| {
+            let Ok(stale) = self.guard.stale() else { return false };
             // SAFETY: Our caller is using the module, so it is alive.
-            unsafe {
-                (real.invalidate)(module, range.start | 1, range.len().saturating_sub(2).max(1))
-            };
-        });
-        self.guard.retire(&stale);
-        true
+            self.guard.cover(&stale, |range| _ = unsafe { drop_range(real, module, range) });
+            self.guard.retire(&stale);
+            true
+        })
     }
+}
+
+/// Has grdma drop the registrations that overlap `range`.
+///
+/// It takes both ends for inclusive, and so would drop the two neighbours too. And it refuses a
+/// registration in use if the range starts at its base. From an odd address it marks that one, and
+/// lets it go after its last use.
+///
+/// # Safety
+///
+/// The module must be alive.
+unsafe fn drop_range(real: &Methods, module: *mut Module, range: &Range<usize>) -> c_int {
+    let first = range.start | 1;
+    // SAFETY: Our caller promises that, and grdma only compares the addresses.
+    unsafe { (real.invalidate)(module, first, range.end.saturating_sub(first).max(2) - 1) }
 }
 
 /// Open MPI calls our methods only for modules that we have taken over.
@@ -156,6 +186,7 @@ unsafe extern "C" fn register_mem(
 unsafe extern "C" fn deregister_mem(data: *mut c_void, registration: Registration) -> c_int {
     // SAFETY: The data of our resources is a cache, which is never freed.
     let Cache { guard, resources, .. } = unsafe { &*data.cast::<Cache>() };
+    shortcuts::forget(registration.addr());
     politely(|| guard.unpinned(registration.addr()));
     // SAFETY: We pass on what grdma gave us, with the user's own data.
     unsafe { (resources.deregister_mem)(resources.data, registration) }
@@ -175,7 +206,7 @@ unsafe extern "C" fn get(
     // SAFETY: This is such a method.
     let opal = unsafe { opal() };
     let next = match CACHES.recent(module.addr()) {
-        Some(cache) if cache.gate.is_open() => match opal.has_threads.load(Ordering::Relaxed) {
+        Some(cache) if cache.gate.is_open() => match opal.library.has_threads.load(Ordering::Relaxed) {
             true => get_in_turn,
             false => opal.methods.get,
         },
@@ -197,9 +228,9 @@ unsafe extern "C" fn get_in_turn(
     access: i32,
     out: *mut Registration,
 ) -> c_int {
-    let turn = TURNS.try_read();
+    let turn = TURNS.try_share();
     // SAFETY: This is part of such a method.
-    let next = if turn.is_ok() { unsafe { opal() }.methods.get } else { get_carefully };
+    let next = if turn.is_some() { unsafe { opal() }.methods.get } else { get_carefully };
     // SAFETY: We pass on what our caller gave us.
     unsafe { next(module, start, len, flags, access, out) }
 }
@@ -231,7 +262,7 @@ unsafe extern "C" fn put(module: *mut Module, registration: Registration) -> c_i
     // SAFETY: This is such a method.
     let opal = unsafe { opal() };
     let next =
-        if opal.has_threads.load(Ordering::Relaxed) { put_in_turn } else { opal.methods.put };
+        if opal.library.has_threads.load(Ordering::Relaxed) { put_in_turn } else { opal.methods.put };
     // SAFETY: We pass on what our caller gave us.
     unsafe { next(module, registration) }
 }
@@ -245,9 +276,9 @@ unsafe extern "C" fn put_in_turn(module: *mut Module, registration: Registration
     let opal = unsafe { opal() };
     // SAFETY: We pass on what our caller gave us.
     let put = || unsafe { (opal.methods.put)(module, registration) };
-    match TURNS.try_read() {
-        Ok(_turn) => put(),
-        Err(_) => of(module).beside_other_threads(opal, put),
+    match TURNS.try_share() {
+        Some(_turn) => put(),
+        None => of(module).beside_other_threads(opal, put),
     }
 }
 
@@ -257,9 +288,10 @@ unsafe extern "C" fn put_in_turn(module: *mut Module, registration: Registration
 ///
 /// As for [`get`].
 unsafe extern "C" fn invalidate(module: *mut Module, start: usize, len: usize) -> c_int {
-    HOOKS.note(start..start.saturating_add(len));
-    // SAFETY: This is such a method, and we pass on what our caller gave us.
-    unsafe { (opal().methods.invalidate)(module, start, len) }
+    let range = start..start.saturating_add(len);
+    HOOKS.note(range.clone());
+    // SAFETY: This is such a method.
+    unsafe { drop_range(&opal().methods, module, &range) }
 }
 
 /// # Safety
@@ -272,6 +304,7 @@ unsafe extern "C" fn finalize(module: *mut Module) {
         cache.module.store(ptr::null_mut(), Ordering::Release);
         // grdma does not deregister what is still in use.
         politely(|| cache.guard.clear());
+        shortcuts::forget_all();
         // SAFETY: We pass on what our caller gave us.
         unsafe { (opal.methods.finalize)(module) }
     });

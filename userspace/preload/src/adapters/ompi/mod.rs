@@ -6,13 +6,15 @@
 
 mod cache;
 mod ffi;
+mod shortcuts;
+mod turns;
 
 use crate::{
     claims::{Claim, Fate},
     host::{is_active, politely, uncancelled, Caller, Object, Scope, Symbol},
     switches::{self, Question, Value},
 };
-use cache::Cache;
+use cache::{Cache, Library};
 use ffi::*;
 use std::{
     ffi::{c_char, c_void, CStr},
@@ -32,7 +34,7 @@ struct Opal {
     object: Object,
     name: String,
     /// What watching its caches needs, or why we cannot.
-    has_threads: Result<&'static AtomicBool, String>,
+    library: Result<Library, String>,
 }
 
 impl Opal {
@@ -41,17 +43,19 @@ impl Opal {
         let text = |symbol: Symbol| unsafe { CStr::from_ptr(symbol.cast()) }.to_string_lossy();
         let version = object.symbol(c"opal_version_string").map(text);
         let version = version.unwrap_or("of an unknown version".into());
-        let has_threads = OPEN_MPI.check(&version).and_then(|_| {
+        let library = OPEN_MPI.check(&version).and_then(|_| {
             take_over_the_constructor(&object)?;
             let flag = object.symbol(c"opal_uses_threads").ok_or("it lacks opal_uses_threads")?;
-            // SAFETY: It is a `bool`, in a library that we keep loaded.
-            Ok(unsafe { flag.cast() })
+            let walk = object.symbol(shortcuts::TRAVERSE).ok_or("it lacks an interval tree")?;
+            // SAFETY: They are a `bool` and that function, in a library that we keep loaded.
+            let (has_threads, traverse) = unsafe { (flag.cast(), walk.cast()) };
+            Ok(Library { span: object.span.clone(), traverse, has_threads })
         });
-        Self { name: format!("Open MPI {version} rcache"), object, has_threads }
+        Self { name: format!("Open MPI {version} rcache"), object, library }
     }
 
     fn decide(&self, declined_by: Option<&str>) -> Fate {
-        let fate = Fate::decide(declined_by, self.has_threads.as_ref().err().map(String::as_str));
+        let fate = Fate::decide(declined_by, self.library.as_ref().err().map(String::as_str));
         Claim::new(&OPEN_MPI, &self.object, &self.name, fate.clone()).make();
         fate
     }
@@ -92,7 +96,7 @@ impl Opal {
         create: impl FnOnce(*mut Resources) -> *mut Module,
     ) -> *mut Module {
         let fate = politely(|| self.settle());
-        let (Fate::Watched, Ok(has_threads)) = (&fate, &self.has_threads) else {
+        let (Fate::Watched, Ok(library)) = (&fate, &self.library) else {
             if fate.is_on() {
                 politely(|| fate.announce(&self.name));
             }
@@ -103,7 +107,7 @@ impl Opal {
         if Cache::has_wrapped(&real) {
             return create(resources);
         }
-        let watched = Cache::create(&self.name, real, has_threads, |mut ours| create(&mut ours));
+        let watched = Cache::create(&self.name, real, library.clone(), |mut ours| create(&mut ours));
         watched.unwrap_or_else(|(module, reason)| {
             politely(|| verdict::unknown(&self.name, &reason));
             module
