@@ -5,6 +5,7 @@
 use crate::{
     in_flight::Slot,
     owner::{Owner, Progress, EVENT_SIZE},
+    page_ids,
     quota::{Charge, Holder, Quotas},
     request::Request,
     settings::REGION_BYTES,
@@ -80,8 +81,11 @@ impl OpenFile {
     #[cold]
     #[inline(never)]
     fn other_ioctl(&self, command: u32, arg: usize) -> Result {
-        self.caller()?;
-        if command != uapi::EXCHANGE_FEATURES {
+        let caller = self.caller()?;
+        let may_identify = || self.watcher.lock().features & uapi::FEATURE_IDENTIFY != 0;
+        if command == uapi::IDENTIFY_PAGES && may_identify() {
+            return page_ids::identify(&caller, self.opener.id(), &user::read(arg)?);
+        } else if command != uapi::EXCHANGE_FEATURES {
             return Err(Error::ENOTTY);
         }
         let (wanted, reply) = (user::read(arg)?, Writer::new(arg, size_of::<u32>()));

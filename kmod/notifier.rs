@@ -3,7 +3,7 @@
 //! What a file does as an invalidation starts, and as it ends.
 //!
 //! This runs from reclaim, the OOM reaper and other processes. It takes only the file's spinlock,
-//! and never allocates, sleeps or fails.
+//! and never sleeps or fails. It allocates nothing, except what the kernel takes to queue a signal.
 //!
 //! One call of another process's can reach any number of files, each through any number of mappings.
 //! So each CPU does only [`Limits::foreign_work`] for others during one tick. After that, a file marks a
@@ -40,7 +40,7 @@ impl Watcher {
         let Invalidation { key, span, kind } = *invalidation;
         // Nearly all are unmaps, and their copy of this code has no decisions left in it.
         if let Kind::Unmap = kind {
-            return self.hit_plainly(invalidation, Reason::Unmapped);
+            return self.hit_plainly(invalidation, Reason::Unmapped, tables);
         }
         self.start_other(key, span, kind, tables);
     }
@@ -54,13 +54,17 @@ impl Watcher {
         if self.takes_notes.load(Relaxed) || tables.are_foreign() {
             return self.hit_with_care(key, span, kind, tables);
         }
-        self.hit_plainly(&invalidation, reason);
+        self.hit_plainly(&invalidation, reason, tables);
     }
 
     #[inline(always)]
-    fn hit_plainly(&self, invalidation: &Invalidation, reason: Reason) {
+    fn hit_plainly(&self, invalidation: &Invalidation, reason: Reason, tables: Tables<'_>) {
         let span = invalidation.span;
-        let mark = |whole, region: &mut Region| region.hit(reason, span.clip(whole));
+        let mark = |whole, region: &mut Region| {
+            let part = span.clip(whole);
+            region.hit(reason, part);
+            region.accuse(tables, reason, part);
+        };
         self.hit(invalidation, reason, self.limits.hit_marks, mark);
     }
 
@@ -101,6 +105,7 @@ impl Watcher {
         };
         self.hit(invalidation, reason, most, |whole, region| {
             marks = marks.wrapping_add(1);
+            region.accuse(tables, reason, span.clip(whole));
             match reason {
                 Reason::Unmapped => region.hit(reason, span.clip(whole)),
                 Reason::Replaced => region.threaten(whole, span.clip(whole), threat, &mut witness),

@@ -22,7 +22,10 @@ const FEATURES: u32 = uapi::FEATURE_REASONS
     | uapi::FEATURE_ORDINARY
     | uapi::FEATURE_REPLACE
     | uapi::FEATURE_CLOSES
-    | uapi::FEATURE_CERTAIN;
+    | uapi::FEATURE_CERTAIN
+    | uapi::FEATURE_CAUSE
+    | uapi::FEATURE_SIGNAL
+    | uapi::FEATURE_IDENTIFY;
 
 /// A region that is hit during this many comparisons in a row gets its event without one.
 const MOST_CHECKS: u8 = 4;

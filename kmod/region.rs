@@ -3,14 +3,19 @@
 //! What a registered range remembers between two reads, and the event that this becomes.
 
 use crate::{
+    blame::Blame,
     doubt::{Check, Notes, Verdict, Witness},
     filter::{Reason, Threat, REASON_SHIFT},
     span::Span,
+    sys::Tables,
     uapi,
 };
 
 const ONE_SHOT: u8 = uapi::REGISTER_FLAG_ONE_SHOT as u8;
 const CERTAIN: u8 = uapi::REGISTER_FLAG_CERTAIN as u8;
+const SIGNAL: u8 = uapi::REGISTER_FLAG_SIGNAL as u8;
+/// Either asks for the blame.
+const BLAME: u8 = uapi::REGISTER_FLAG_CAUSE as u8 | SIGNAL;
 
 /// `hint` holds [`Notes`].
 const NOTED: u8 = 1 << 0;
@@ -31,6 +36,7 @@ pub(crate) struct Region {
     reasons: u8,
     /// What is known of them, in the four bits above. It counts only in a certain region.
     doubts: u8,
+    blame: Blame,
     /// The flags that it was registered with.
     pub(crate) flags: u8,
 }
@@ -40,6 +46,15 @@ impl Region {
         Self {
             flags,
             ..Self::default()
+        }
+    }
+
+    /// Blames the calling task for the hit of `part` that it is making, if the region asks for that.
+    #[inline]
+    pub(crate) fn accuse(&mut self, tables: Tables<'_>, reason: Reason, part: Span) {
+        if self.flags & BLAME != 0 {
+            let next = Blame::of(tables, reason, part.first, self.flags & SIGNAL != 0);
+            self.blame = self.blame.and(next);
         }
     }
 
@@ -84,6 +99,7 @@ impl Region {
         self.is_exact = false;
         self.reasons |= reasons;
         self.doubts |= INCOMPLETE;
+        self.blame = Blame::UNKNOWN;
     }
 
     /// Adds the hits of an event that was taken, and could not be delivered.
@@ -96,6 +112,7 @@ impl Region {
             is_exact,
             reasons: self.reasons | taken.reasons,
             doubts: INCOMPLETE,
+            blame: Blame::UNKNOWN,
             flags: self.flags,
         };
     }
@@ -140,6 +157,9 @@ impl Region {
                 _ if is_gone && self.doubts & INCOMPLETE == 0 => uapi::EVENT_FLAG_CHANGED,
                 Verdict::Unknown => 0,
             };
+        }
+        if self.flags & BLAME != 0 {
+            findings |= core::mem::take(&mut self.blame).0;
         }
         let (reasons, flags) = (self.reasons, self.flags);
         (self.reasons, self.doubts) = (0, 0);

@@ -8,8 +8,11 @@ use crate::{
     uapi,
 };
 
-const FLAGS: u32 =
-    uapi::REGISTER_FLAG_ONE_SHOT | uapi::REGISTER_FLAG_ORDINARY | uapi::REGISTER_FLAG_CERTAIN;
+const FLAGS: u32 = uapi::REGISTER_FLAG_ONE_SHOT
+    | uapi::REGISTER_FLAG_ORDINARY
+    | uapi::REGISTER_FLAG_CERTAIN
+    | uapi::REGISTER_FLAG_CAUSE
+    | uapi::REGISTER_FLAG_SIGNAL;
 
 /// A request, with all that has to be found out before the spinlock is taken.
 pub(crate) struct Request {

@@ -16,6 +16,7 @@
 #![deny(unsafe_code)]
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 
+pub(crate) mod blame;
 pub(crate) mod cpus;
 pub(crate) mod doubt;
 pub(crate) mod file;
@@ -26,6 +27,7 @@ pub(crate) mod in_flight;
 pub(crate) mod log;
 pub(crate) mod notifier;
 pub(crate) mod owner;
+pub(crate) mod page_ids;
 pub(crate) mod quota;
 pub(crate) mod region;
 pub(crate) mod regions;
@@ -35,7 +37,7 @@ pub(crate) mod span;
 #[allow(unsafe_code)]
 pub(crate) mod sys;
 pub(crate) mod tally;
-#[allow(unreachable_pub)]
+#[allow(dead_code, unreachable_pub)] // Some of its values are for C alone.
 #[path = "../uapi/src/abi.rs"]
 pub(crate) mod uapi;
 pub(crate) mod watcher;

@@ -3,14 +3,24 @@
  * What both builds need of the kernel's inline functions and macros, which Rust cannot call.
  * helpers.rs says what each does.
  */
+#include <linux/compat.h>
 #include <linux/fs.h>
 #include <linux/hugetlb_inline.h>
 #include <linux/jiffies.h>
 #include <linux/mm.h>
+#include <linux/mman.h>
 #include <linux/mmu_notifier.h>
 #include <linux/pagemap.h>
+#include <linux/random.h>
 #include <linux/sched/signal.h>
+#include <linux/sched/task_stack.h>
+#include <linux/siphash.h>
 #include <linux/userfaultfd_k.h>
+
+#include <asm/syscall.h>
+#include <asm/unistd.h>
+
+#include "../../uapi/include/linux/ummunotify.h"
 
 u32 umn_cpu_count(void);
 u32 umn_this_cpu(void);
@@ -18,6 +28,9 @@ u64 umn_tick(void);
 void umn_await_notifiers(void);
 bool umn_is_current(struct mm_struct *mm);
 bool umn_is_housekeeping(void);
+u32 umn_own_cause(unsigned long address);
+u32 umn_interrupt(void);
+u32 umn_disguise(unsigned long salt, u64 secret);
 u64 umn_digest(struct mm_struct *mm, unsigned long start, unsigned long pages);
 void umn_map_again(unsigned long start, unsigned long pages);
 bool umn_has_hugetlb(unsigned long first, unsigned long last);
@@ -50,6 +63,67 @@ bool umn_is_current(struct mm_struct *mm)
 bool umn_is_housekeeping(void)
 {
 	return current->flags & (PF_MEMALLOC | PF_KTHREAD);
+}
+
+u32 umn_own_cause(unsigned long address)
+{
+	struct pt_regs *regs = task_pt_regs(current);
+	unsigned long args[6];
+
+	/* These have no call of their own. */
+	if (current->flags & (PF_IO_WORKER | PF_EXITING))
+		return UMMUNOTIFY_CAUSE_OTHER_CALL;
+	if (syscall_get_nr(current, regs) == -1)
+		return UMMUNOTIFY_CAUSE_FAULT;
+	/* Its calls have other numbers. */
+	if (in_compat_syscall())
+		return UMMUNOTIFY_CAUSE_OTHER_CALL;
+	syscall_get_arguments(current, regs, args);
+	switch (syscall_get_nr(current, regs)) {
+	case __NR_munmap:
+	case __NR_brk:
+	case __NR_shmdt:
+		return UMMUNOTIFY_CAUSE_RELEASE;
+	case __NR_mremap:
+		return args[3] & MREMAP_FIXED && address - args[4] < args[2] ?
+			       UMMUNOTIFY_CAUSE_MOVED_OVER : UMMUNOTIFY_CAUSE_RELEASE;
+	case __NR_mmap:
+		return args[2] == PROT_NONE ? UMMUNOTIFY_CAUSE_RELEASE : UMMUNOTIFY_CAUSE_MAPPED_OVER;
+	case __NR_shmat:
+	case __NR_remap_file_pages:
+		return UMMUNOTIFY_CAUSE_MAPPED_OVER;
+	case __NR_madvise:
+	case __NR_process_madvise:
+		return UMMUNOTIFY_CAUSE_DISCARD;
+	case __NR_truncate:
+	case __NR_ftruncate:
+	case __NR_fallocate:
+	case __NR_openat:
+		return UMMUNOTIFY_CAUSE_FILE;
+	default:
+		return UMMUNOTIFY_CAUSE_OTHER_CALL;
+	}
+}
+
+u32 umn_interrupt(void)
+{
+	/* A blocked signal would arrive somewhere else, and accuse that. */
+	if (sigismember(&current->blocked, SIGURG) || send_sig(SIGURG, current, 1))
+		return 0;
+	return task_pid_vnr(current);
+}
+
+u32 umn_disguise(unsigned long salt, u64 secret)
+{
+	static u64 words[2];
+	siphash_key_t key;
+	size_t at;
+
+	/* The first caller's choice of each word stands. */
+	for (at = 0; at < ARRAY_SIZE(words); at++)
+		while (!(key.key[at] = READ_ONCE(words[at])))
+			cmpxchg64(&words[at], 0, get_random_u64());
+	return siphash_2u64(salt, secret, &key);
 }
 
 /* What a walk gives in place of a digest: a page has no entry, or one that maps no ordinary page. */

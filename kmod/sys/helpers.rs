@@ -12,6 +12,9 @@ extern "C" {
     fn umn_await_notifiers();
     fn umn_is_current(mm: *mut c_void) -> bool;
     fn umn_is_housekeeping() -> bool;
+    fn umn_own_cause(address: usize) -> u32;
+    fn umn_interrupt() -> u32;
+    fn umn_disguise(salt: usize, secret: u64) -> u32;
     fn umn_digest(mm: *mut c_void, start: usize, pages: usize) -> u64;
     fn umn_map_again(start: usize, pages: usize);
     fn umn_has_hugetlb(first: usize, last: usize) -> bool;
@@ -40,6 +43,24 @@ pub(crate) fn tick() -> u64 {
 pub(crate) fn is_housekeeping() -> bool {
     // SAFETY: It has no preconditions.
     unsafe { umn_is_housekeeping() }
+}
+
+/// The `CAUSE_` value for what the calling task is doing to its own page at `address`.
+pub(crate) fn own_cause(address: usize) -> u32 {
+    // SAFETY: It only reads the registers that the calling task has saved.
+    unsafe { umn_own_cause(address) }
+}
+
+/// Sends SIGURG to the calling task, unless it blocks that. Returns its id as it knows it, or 0.
+pub(crate) fn interrupt() -> u32 {
+    // SAFETY: It never sleeps, and no caller of a notifier holds a lock of the signals'.
+    unsafe { umn_interrupt() }
+}
+
+/// A hash of both, under a key that never leaves the kernel.
+pub(crate) fn disguise(salt: usize, secret: u64) -> u32 {
+    // SAFETY: It has no preconditions.
+    unsafe { umn_disguise(salt, secret) }
 }
 
 /// Sleeps until every call of a notifier that is under way has returned.

@@ -31,7 +31,10 @@ pub(crate) use backend::{
 };
 use backend::{copy_in, copy_out};
 pub(crate) use error::{Error, Result};
-pub(crate) use helpers::{await_notifiers, cpu_count, is_housekeeping, this_cpu, tick, Tables};
+pub(crate) use helpers::{
+    await_notifiers, cpu_count, disguise, interrupt, is_housekeeping, own_cause, this_cpu, tick,
+    Tables,
+};
 pub(crate) use invalidation::{Invalidation, Kind};
 
 /// Which signals end a sleep.

@@ -19,6 +19,8 @@ unsafe impl Plain for u64 {}
 unsafe impl Plain for uapi::RegisterIoctl {}
 // SAFETY: It is `repr(C)`, with one of those and an 8-byte integer.
 unsafe impl Plain for uapi::ReplaceIoctl {}
+// SAFETY: It is `repr(C)`, with three 8-byte integers.
+unsafe impl Plain for uapi::IdentifyIoctl {}
 // SAFETY: It is `repr(C)`, with two 4-byte integers and then three 8-byte ones.
 unsafe impl Plain for uapi::Event {}
 

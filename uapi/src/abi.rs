@@ -28,6 +28,18 @@ pub struct ReplaceIoctl {
     pub old_cookie: u64,
 }
 
+/// The argument of [`IDENTIFY_PAGES`]: `struct ummunotify_identify_ioctl`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct IdentifyIoctl {
+    /// The address of the first page.
+    pub start: u64,
+    /// How many pages: at most 512.
+    pub pages: u64,
+    /// The address of that many `u32`s, to fill in.
+    pub ids: u64,
+}
+
 /// What `read` returns: `struct ummunotify_event`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +87,34 @@ pub const EVENT_FLAG_KEPT: u32 = 1 << 4;
 /// It surely has not.
 pub const EVENT_FLAG_CHANGED: u32 = 1 << 5;
 
+/// Where an event's flags have its `CAUSE_` value, or 0.
+pub const EVENT_CAUSE_SHIFT: u32 = 6;
+/// The bits of that value, after the shift.
+pub const EVENT_CAUSE_MASK: u32 = 15;
+/// Where they have the id of the thread that was signalled, or 0.
+pub const EVENT_THREAD_SHIFT: u32 = 10;
+
+/// There were several causes, or the invalidation was large.
+pub const CAUSE_UNKNOWN: u32 = 1;
+/// Reclaim, compaction, or a thread of the kernel's.
+pub const CAUSE_KERNEL: u32 = 2;
+/// A task of another address space.
+pub const CAUSE_OTHER_PROCESS: u32 = 3;
+/// A page fault of the owner's, as for copy-on-write.
+pub const CAUSE_FAULT: u32 = 4;
+/// The owner gave it up: munmap, brk, shmdt, mremap away, or `PROT_NONE` over it.
+pub const CAUSE_RELEASE: u32 = 5;
+/// The owner's madvise.
+pub const CAUSE_DISCARD: u32 = 6;
+/// The owner put another mapping there: `MAP_FIXED`, `SHM_REMAP` or `remap_file_pages`.
+pub const CAUSE_MAPPED_OVER: u32 = 7;
+/// The owner moved another mapping there with mremap.
+pub const CAUSE_MOVED_OVER: u32 = 8;
+/// The owner truncated the file, or punched a hole in it.
+pub const CAUSE_FILE: u32 = 9;
+/// Any other system call of the owner's, such as one that pins.
+pub const CAUSE_OTHER_CALL: u32 = 10;
+
 /// Events say why they fired.
 pub const FEATURE_REASONS: u32 = 1 << 0;
 /// Allows [`REGISTER_FLAG_ONE_SHOT`].
@@ -87,6 +127,12 @@ pub const FEATURE_REPLACE: u32 = 1 << 3;
 pub const FEATURE_CLOSES: u32 = 1 << 4;
 /// Allows [`REGISTER_FLAG_CERTAIN`].
 pub const FEATURE_CERTAIN: u32 = 1 << 5;
+/// Allows [`REGISTER_FLAG_CAUSE`].
+pub const FEATURE_CAUSE: u32 = 1 << 6;
+/// Allows [`REGISTER_FLAG_SIGNAL`].
+pub const FEATURE_SIGNAL: u32 = 1 << 7;
+/// Allows [`IDENTIFY_PAGES`].
+pub const FEATURE_IDENTIFY: u32 = 1 << 8;
 
 /// The region leaves as its event is read, and that `read` does not wait.
 pub const REGISTER_FLAG_ONE_SHOT: u32 = FEATURE_ONE_SHOT;
@@ -94,6 +140,10 @@ pub const REGISTER_FLAG_ONE_SHOT: u32 = FEATURE_ONE_SHOT;
 pub const REGISTER_FLAG_ORDINARY: u32 = FEATURE_ORDINARY;
 /// Its events have [`EVENT_FLAG_KEPT`] or [`EVENT_FLAG_CHANGED`], where either can be proved.
 pub const REGISTER_FLAG_CERTAIN: u32 = FEATURE_CERTAIN;
+/// Its events say what caused them.
+pub const REGISTER_FLAG_CAUSE: u32 = FEATURE_CAUSE;
+/// They do, and a thread of the owner's that causes one gets `SIGURG`.
+pub const REGISTER_FLAG_SIGNAL: u32 = FEATURE_SIGNAL;
 
 /// The type byte of the ioctl numbers.
 pub const MAGIC: u8 = b'U';
@@ -106,6 +156,8 @@ pub const REGISTER_REGION: u32 = ioctl::<RegisterIoctl>(WRITE, 2);
 pub const UNREGISTER_REGION: u32 = ioctl::<u64>(WRITE, 3);
 /// Takes a pointer to a [`ReplaceIoctl`].
 pub const REPLACE_REGION: u32 = ioctl::<ReplaceIoctl>(WRITE, 4);
+/// Takes a pointer to an [`IdentifyIoctl`].
+pub const IDENTIFY_PAGES: u32 = ioctl::<IdentifyIoctl>(WRITE, 5);
 
 // PowerPC, MIPS and SPARC encode the direction differently from <asm-generic/ioctl.h>.
 const GENERIC: bool = !cfg!(any(

@@ -49,6 +49,14 @@ fn facts() -> Vec<(String, usize)> {
     facts.extend(constants!(REGISTER_FLAG_ONE_SHOT, REGISTER_FLAG_ORDINARY, EVENT_FLAG_ENDED));
     facts.extend(constants!(FEATURE_CERTAIN, REGISTER_FLAG_CERTAIN));
     facts.extend(constants!(EVENT_FLAG_KEPT, EVENT_FLAG_CHANGED));
+    facts.extend(layout!(IdentifyIoctl, "ummunotify_identify_ioctl":
+        start = "start", pages = "pages", ids = "ids"));
+    facts.extend(constants!(FEATURE_CAUSE, FEATURE_SIGNAL, FEATURE_IDENTIFY, IDENTIFY_PAGES));
+    facts.extend(constants!(REGISTER_FLAG_CAUSE, REGISTER_FLAG_SIGNAL));
+    facts.extend(constants!(EVENT_CAUSE_SHIFT, EVENT_CAUSE_MASK, EVENT_THREAD_SHIFT));
+    facts.extend(constants!(CAUSE_UNKNOWN, CAUSE_KERNEL, CAUSE_OTHER_PROCESS, CAUSE_FAULT));
+    facts.extend(constants!(CAUSE_RELEASE, CAUSE_DISCARD, CAUSE_MAPPED_OVER, CAUSE_MOVED_OVER));
+    facts.extend(constants!(CAUSE_FILE, CAUSE_OTHER_CALL));
     facts
 }
 

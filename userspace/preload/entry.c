@@ -32,6 +32,10 @@
 typedef uintptr_t word;
 typedef char *const *strings;
 
+/* What our caller would have called without us, as a pointer to `type`. */
+HIDDEN void *ummunotify_rs_real(const char *name, size_t index, const void *caller);
+#define REAL(type, name) ((type *)ummunotify_rs_real(#name, __COUNTER__, CALLER))
+
 HIDDEN void ummunotify_rs_start(void);
 HIDDEN void ummunotify_rs_finish(void);
 
@@ -113,23 +117,24 @@ INTERPOSE(int, ibv_rereg_mr,
 	  (void *mr, int flags, void *pd, void *start, size_t size, unsigned int access),
 	  (mr, flags, pd, start, size, access))
 INTERPOSE(int, ibv_dereg_mr, (void *mr), (mr))
+INTERPOSE(void *, ibv_qp_to_qp_ex, (void *queue), (queue))
 INTERPOSE(int, ibv_dealloc_pd, (void *pd), (pd))
 INTERPOSE(int, ibv_close_device, (void *context), (context))
 
 #define WORDS word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, \
 	word k, word l, word m, word n
 typedef int private_function(WORDS);
-HIDDEN private_function *ummunotify_rs_driver_pins(const char *name, size_t index, const void *caller);
+HIDDEN void ummunotify_rs_driver_pins(const void *caller);
 
-#define DRIVER_PINS(name, index)                                                                  \
+#define DRIVER_PINS(name)                                                                         \
 	int name(WORDS)                                                                           \
 	{                                                                                         \
-		return ummunotify_rs_driver_pins(#name, index, CALLER)(a, b, c, d, e, f, g, h, i, \
-								       j, k, l, m, n);            \
+		ummunotify_rs_driver_pins(CALLER);                                                \
+		return REAL(private_function, name)(a, b, c, d, e, f, g, h, i, j, k, l, m, n);    \
 	}
-DRIVER_PINS(ibv_cmd_reg_mr, 0)
-DRIVER_PINS(ibv_cmd_reg_mr_ex, 1)
-DRIVER_PINS(ibv_cmd_rereg_mr, 2)
+DRIVER_PINS(ibv_cmd_reg_mr)
+DRIVER_PINS(ibv_cmd_reg_mr_ex)
+DRIVER_PINS(ibv_cmd_rereg_mr)
 
 /* Starting programs */
 
@@ -216,3 +221,39 @@ HIDDEN int ummunotify_rs_spawn_multiple(MANY, const char *name, const void *call
 		(#prefix "_Comm_spawn_multiple", CALLER))
 MPI_SPAWN(MPI)
 MPI_SPAWN(PMPI)
+
+/* MPI's windows. No call here takes more than six words. */
+
+typedef int window_function(word, word, word, word, word, word);
+HIDDEN void ummunotify_rs_window_has(uint32_t window, word start, word size);
+HIDDEN void ummunotify_rs_window_loses(uint32_t window, word start);
+HIDDEN void ummunotify_rs_window_ends(uint32_t window);
+HIDDEN void ummunotify_rs_window_opens(uint32_t window);
+
+#define MPI_ERR_OTHER 15
+#define WINDOW_CALL(name, before, after)                                    \
+	int name(word a, word b, word c, word d, word e, word f)            \
+	{                                                                   \
+		window_function *real = REAL(window_function, name);        \
+									    \
+		before;                                                     \
+		int status = real ? real(a, b, c, d, e, f) : MPI_ERR_OTHER; \
+		if (status == 0) {                                          \
+			after;                                              \
+		}                                                           \
+		return status;                                              \
+	}
+#define WINDOW(name, before, after) \
+	WINDOW_CALL(MPI_Win_##name, before, after) WINDOW_CALL(PMPI_Win_##name, before, after)
+
+WINDOW(create, , ummunotify_rs_window_has(*(uint32_t *)f, a, b))
+WINDOW(create_c, , ummunotify_rs_window_has(*(uint32_t *)f, a, b))
+WINDOW(allocate, , ummunotify_rs_window_has(*(uint32_t *)f, a ? *(word *)e : 0, a))
+WINDOW(allocate_c, , ummunotify_rs_window_has(*(uint32_t *)f, a ? *(word *)e : 0, a))
+WINDOW(attach, , ummunotify_rs_window_has(a, b, c))
+WINDOW(detach, ummunotify_rs_window_loses(a, b), )
+WINDOW(free, if (a) ummunotify_rs_window_ends(*(uint32_t *)a), )
+WINDOW(fence, ummunotify_rs_window_opens(b), )
+WINDOW(post, ummunotify_rs_window_opens(c), )
+
+_Static_assert(__COUNTER__ <= 32, "ummunotify_rs_real has no room for more");

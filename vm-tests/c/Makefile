@@ -9,7 +9,7 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 # Those that need only libc, and so run in the arm64 guest too.
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
-	fabric-open fabric-static mpi mpi-mpich pinner plugins rcache start ucp ucx-example elder) \
+	fabric-open fabric-static hunt mpi mpi-mpich pinner plugins rcache start stranger ucp ucx-example elder) \
 	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich rcache ucp libonce libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
@@ -74,6 +74,12 @@ ONCE := once.c -Wl,--export-dynamic-symbol=ibv_get_async_event
 
 $(BIN)/mpi: mpi.c once.c
 	mpicc.openmpi $(CFLAGS) -o $@ mpi.c $(ONCE)
+
+$(BIN)/hunt: hunt.c once.c
+	mpicc.openmpi $(CFLAGS) -O0 -g -o $@ hunt.c $(ONCE)
+
+$(BIN)/stranger: stranger.c
+	$(CC) $(CFLAGS) -o $@ stranger.c -libverbs
 
 $(BIN)/mpi-mpich: mpi.c once.c
 	mpicc.mpich $(CFLAGS) -o $@ mpi.c $(ONCE)

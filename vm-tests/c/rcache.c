@@ -1,11 +1,12 @@
 /*
  * Makes a UCX cache of its own, as UCC does. Its backend only counts, unless ACCESS has the flags to
  * pin with. With BEYOND, it uses addresses beyond user space, as Intel's GPUs do. With DISTURB,
- * things that change no page come before its first hit.
+ * things that change no page come before its first hit. END says how it ends, if not in order.
  */
 #include "buffer.h"
 #include <infiniband/verbs.h>
 #include <pthread.h>
+#include <signal.h>
 #include <sys/wait.h>
 #include <ucm/api/ucm.h>
 #include <ucs/memory/rcache.h>
@@ -61,6 +62,11 @@ static ucs_rcache_t *new_cache(void)
 	return cache;
 }
 
+static bool ends(const char *way)
+{
+	return getenv("END") && !strcmp(getenv("END"), way);
+}
+
 static void try_a_cache(void)
 {
 	struct buffer buffer = new_buffer(PUNCH);
@@ -79,6 +85,10 @@ static void try_a_cache(void)
 	}
 	is_cached = !misses(cache, buffer);
 	apply(PUNCH, buffer);
+	if (ends("later"))
+		sleep(3);
+	if (ends("later") || ends("at-once"))
+		raise(SIGKILL);
 	printf("%s, %s\n", is_cached ? "cached" : "uncached", misses(cache, buffer) ? "fresh" : "stale");
 	fflush(stdout);
 	ucs_rcache_destroy(cache);
@@ -119,7 +129,17 @@ int main(int argc, char **argv)
 		ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
 	if (getenv("ACCESS"))
 		domain = ibv_alloc_pd(ibv_open_device(ibv_get_device_list(NULL)[0]));
+	if (ends("worker") && fork())
+		return wait(NULL) < 0;
 	try_a_cache();
+	if (ends("9") || ends("15"))
+		raise(atoi(getenv("END")));
+	if (ends("_exit") || ends("worker"))
+		_exit(0);
+	if (ends("exec"))
+		execlp("true", "true", NULL);
+	if (ends("mask"))
+		return system("grep SigCgt /proc/$PPID/status");
 	if (getenv("CANCEL"))
 		try_a_cancellation();
 	if (argc > 1 && fork() == 0) {

@@ -28,7 +28,7 @@ stage_bench() {
     "${compile[@]}" -o "$STAGE/bin/patterns" "${libraries[@]}" -lfabric
     "${compile[@]}" -o "$STAGE/bin/patterns-static" -l:libfabric.a "${libraries[@]}" \
         -l:libpsm2.so.2 -l:librdmacm.so.1 -lefa -latomic
-    make -C vm-tests/c STAGE="$STAGE" "$STAGE/future"
+    make -C vm-tests/c STAGE="$STAGE" "$STAGE"/{future,bin/stranger}
     gcc -O2 -Wall -Wextra -Werror -o "$STAGE/bin/c-hits" userspace/bench/src/c-hits.c \
         -I"$STAGE/release/include" -L"$STAGE/release/lib" -lummunotify
 }

@@ -5,6 +5,7 @@
 //! `old_stacks` and `other_mpis` on request.
 
 mod abi {
+    mod causes;
     mod certain;
     mod fdinfo;
     mod features;

@@ -9,6 +9,7 @@ mod kmod;
 use kmod::*;
 
 mod calls;
+mod causes;
 mod device;
 mod exact;
 mod frames;

@@ -27,6 +27,8 @@ thread_local! {
     pub(crate) static IS_FOREIGN: Cell<bool> = const { Cell::new(false) };
     pub(crate) static IS_HOUSEKEEPING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static IS_HUGETLB: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static OWN_CAUSE: Cell<u32> = const { Cell::new(crate::uapi::CAUSE_FAULT) };
+    pub(crate) static SIGNALS: Cell<u32> = const { Cell::new(0) };
     pub(crate) static TICK: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -53,6 +55,21 @@ pub(crate) fn tick() -> u64 {
 
 pub(crate) fn is_housekeeping() -> bool {
     IS_HOUSEKEEPING.get()
+}
+
+pub(crate) fn own_cause(_address: usize) -> u32 {
+    OWN_CAUSE.get()
+}
+
+pub(crate) const THREAD: u32 = 77;
+
+pub(crate) fn interrupt() -> u32 {
+    SIGNALS.set(SIGNALS.get() + 1);
+    THREAD
+}
+
+pub(crate) fn disguise(salt: usize, secret: u64) -> u32 {
+    salt as u32 ^ secret as u32
 }
 
 pub(crate) fn await_notifiers() {}

@@ -5,7 +5,7 @@ use vm_tests::process::sh;
 
 const SETTINGS: &str = ". vm-tests/soft-roce.env; export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self \
                         OMPI_MCA_osc=rdma OMPI_MCA_mpi_leave_pinned=1 FI_MR_CACHE_MAX_COUNT=16384";
-const LAUNCHER: &str = "$STAGE/release/bin/ummunotify run --require";
+const LAUNCHER: &str = "$STAGE/release/bin/ummunotify run";
 
 /// Runs `command` without the launcher and with it. The verdict must have `state`.
 fn both(before: &str, command: &str, state: &str) -> [i64; 2] {
@@ -27,6 +27,13 @@ pub fn hits() {
     ] {
         let [stock, ours] = both(before, &format!("{command} hit 1"), state);
         println!("| {name} | {state} | {stock} | {ours} | {} |", ours - stock);
+    }
+    for (name, what) in [("a post", "post"), ("registering and releasing 128 KiB", "pin")] {
+        let [stock, ours] = both("", &format!("stranger time {what}"), "unknown");
+        println!(
+            "| a hand-written transport: {name} | unknown | {stock} | {ours} | {} |",
+            ours - stock
+        );
     }
 }
 

@@ -2,17 +2,20 @@
 
 mod doctor;
 mod kernel;
+mod report;
 mod run;
 mod selftest;
-mod stacks;
 mod status;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use std::{
+    error::Error,
+    ffi::OsString,
     fmt::Display,
     io::{self, Write},
     process::ExitCode,
 };
+use ummunotify_stacks::verdict::{is_an_escape, say};
 
 /// Protects MPI jobs from stale memory registrations, and checks this node's ummunotify module.
 #[derive(Parser)]
@@ -20,8 +23,15 @@ use std::{
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// Print JSON, for any command but `run`
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+struct Format {
     /// Print JSON
-    #[arg(long, global = true)]
+    #[arg(long)]
     json: bool,
 }
 
@@ -29,20 +39,45 @@ struct Arguments {
 enum Command {
     /// Run a program with its UCX, Open MPI and libfabric caches protected
     Run(run::Options),
+    /// Sum up a job's records: its caches, and the changes that they missed
+    Report {
+        #[command(flatten)]
+        options: report::Options,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Check that this user can use the module; exit with 1 if not
-    Doctor,
+    Doctor {
+        /// Also say what this program would load, and the state that each cache would get
+        #[arg(value_hint = clap::ValueHint::CommandName)]
+        program: Option<OsString>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Prove on this kernel that no replaced page goes unreported; exit with 1 if one does
-    Selftest,
+    Selftest(Format),
     /// List the processes that have the device open
     Status {
         /// Print metrics in Prometheus's text format
         #[arg(long)]
         prometheus: bool,
+        #[command(flatten)]
+        format: Format,
     },
 }
 
 fn print(report: &(impl Display + serde::Serialize), json: bool) -> io::Result<()> {
-    let text = if json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
+    if !json {
+        return write(&report.to_string());
+    }
+    // JSON allows some characters in a string that a terminal would act on.
+    let mut text = String::new();
+    for c in serde_json::to_string_pretty(report)?.chars().chain(['\n']) {
+        match c != '\n' && is_an_escape(c) {
+            true => text += &format!("\\u{:04x}", u32::from(c)),
+            false => text.push(c),
+        }
+    }
     write(&text)
 }
 
@@ -53,34 +88,42 @@ fn write(text: &str) -> io::Result<()> {
     }
 }
 
-fn print_status(prometheus: bool, json: bool) -> io::Result<()> {
-    let report = status::survey()?;
-    if prometheus {
-        return write(&status::prometheus(&report).map_err(io::Error::other)?);
-    }
-    print(&report, json)
-}
-
 fn conflict(advice: &str) -> ! {
     Arguments::command().error(clap::error::ErrorKind::ArgumentConflict, advice).exit()
 }
 
-fn main() -> ExitCode {
-    let Arguments { command, json } = Arguments::parse();
+fn obey(Arguments { command, json }: Arguments) -> Result<ExitCode, Box<dyn Error>> {
     let is_well = match command {
         Command::Run(_) if json => conflict("run has no --json: use --report FILE"),
-        Command::Run(options) => return run::launch(options),
-        Command::Doctor => {
-            let report = doctor::examine();
-            print(&report, json).map(|()| report.healthy)
+        Command::Run(options) => return Ok(run::launch(options)),
+        Command::Report { options, format } => {
+            let (summary, is_well) = report::sum_up(&options)?;
+            print(&summary, json || format.json).map(|()| is_well)?
         }
-        Command::Selftest => {
+        Command::Doctor { program, format } => {
+            let report = doctor::examine(program.as_deref())?;
+            print(&report, json || format.json).map(|()| report.healthy)?
+        }
+        Command::Selftest(format) => {
             let report = selftest::run();
-            print(&report, json).map(|()| report.passed)
+            print(&report, json || format.json).map(|()| report.passed)?
         }
-        Command::Status { prometheus: true } if json => conflict("choose --json or --prometheus"),
-        Command::Status { prometheus } => print_status(prometheus, json).map(|()| true),
+        Command::Status { prometheus: true, format } if json || format.json => {
+            conflict("choose --json or --prometheus")
+        }
+        Command::Status { prometheus: true, .. } => {
+            write(&status::prometheus(&status::survey()?)?).map(|()| true)?
+        }
+        Command::Status { format, .. } => {
+            print(&status::survey()?, json || format.json).map(|()| true)?
+        }
     };
-    let is_well = is_well.inspect_err(|error| eprintln!("ummunotify: {error}"));
-    ExitCode::from(u8::from(!is_well.unwrap_or(false)))
+    Ok(ExitCode::from(u8::from(!is_well)))
+}
+
+fn main() -> ExitCode {
+    obey(Arguments::parse()).unwrap_or_else(|error| {
+        say(&error.to_string());
+        ExitCode::FAILURE
+    })
 }

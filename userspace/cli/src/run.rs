@@ -16,8 +16,9 @@ use std::{
 };
 use ummunotify::{Monitor, Policy};
 use ummunotify_stacks::{
-    environment::{self, Plan, KEEP, LAUNCH, LAUNCHER, POLICY, QUIET, REPORT},
+    environment::{self, Plan, KEEP, LAUNCH, LAUNCHER, LINE, POLICY, QUIET, REPORT, TRACE},
     program::Reception,
+    report::name,
     verdict::{self, job, REFUSED},
     Switch,
 };
@@ -35,9 +36,13 @@ pub struct Options {
     /// Do not print the verdict
     #[arg(long, short)]
     quiet: bool,
-    /// Add one line of JSON for each process to FILE
+    /// Keep one line of JSON for each process in FILE, where %j is the job, %s the step, %t the rank,
+    /// %N the host and %u the user
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Record where each stale buffer was registered and changed, by default in ummunotify-%j.jsonl
+    #[arg(long)]
+    trace: bool,
     /// For the preload: the job is running already, and the program's own name follows its path
     #[arg(long, hide = true)]
     followed: bool,
@@ -46,6 +51,7 @@ pub struct Options {
     spawned: Option<OsString>,
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -83,6 +89,9 @@ fn prepare(options: &Options) -> Result<Command, String> {
     let preload = find_preload()?;
     pass_options_on(options)?;
     let is_on = |name| ummunotify::switch_from_environment(name).map_err(|error| error.to_string());
+    if !options.followed {
+        begin_the_report(is_on(TRACE)?, command.get_program())?;
+    }
     let keeps_caches = is_on(QUIET).and(is_on(KEEP))?;
     let file = which::which(command.get_program()).ok();
     let file = file.and_then(|file| CString::new(file.into_os_string().into_vec()).ok());
@@ -138,14 +147,31 @@ fn pass_options_on(options: &Options) -> Result<(), String> {
         (options.require, POLICY, "required"),
         (options.quiet, QUIET, "1"),
         (options.keep_caches, KEEP, "1"),
+        (options.trace, TRACE, "1"),
     ];
     flags.iter().filter(|flag| flag.0).for_each(|(_, name, value)| env::set_var(name, value));
     if let Some(report) = &options.report {
-        // The program may change its folder.
-        let path =
-            std::path::absolute(report).and_then(|path| job::append(&path, "").map(|()| path));
-        env::set_var(REPORT, path.map_err(|error| format!("cannot write to {report:?}: {error}"))?);
+        env::set_var(REPORT, report);
     }
+    Ok(())
+}
+
+fn begin_the_report(is_tracing: bool, program: &OsStr) -> Result<(), String> {
+    let chosen = env::var_os(REPORT).filter(|pattern| !pattern.is_empty());
+    let Some(pattern) = chosen.or(is_tracing.then(|| "ummunotify-%j.jsonl".into())) else {
+        return Ok(());
+    };
+    // The program may change its folder.
+    let pattern = name::absolute(pattern.as_ref())
+        .map_err(|error| format!("cannot find {pattern:?}: {error}"))?;
+    env::set_var(REPORT, pattern);
+    let line = verdict::begin(program.as_ref()).map_err(|(path, error)| {
+        let is_anothers = error.kind() == io::ErrorKind::PermissionDenied && path.exists();
+        let cure =
+            if is_anothers { ". Put %j or %u in the name, to have a file of your own" } else { "" };
+        format!("cannot write to {path:?}: {error}{cure}")
+    })?;
+    env::set_var(LINE, line);
     Ok(())
 }
 

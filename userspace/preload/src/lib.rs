@@ -19,6 +19,7 @@ mod switches;
 mod unreached;
 mod verbs;
 mod watch;
+mod windows;
 
 use ummunotify_stacks::{
     verdict::{self, job},
@@ -45,6 +46,7 @@ extern "C" fn ummunotify_rs_finish() {
         if !(is_of_note || job::is_launched_process()) || !host::is_active() {
             return;
         }
+        watch::Watcher::get().inspect(|watcher| watcher.finish());
         unreached::report();
         verbs::add_up();
         // The helpers that a program starts have nothing to say, and neither have its forked children.

@@ -5,7 +5,7 @@
 
 use crate::Switch;
 
-/// Names the process that the launcher became, and its parent.
+/// Names the process that the launcher became.
 pub const LAUNCH: &str = "UMMUNOTIFY_LAUNCH";
 /// The path of the launcher.
 pub const LAUNCHER: &str = "UMMUNOTIFY_LAUNCHER";
@@ -17,8 +17,12 @@ pub const KEEP: &str = "UMMUNOTIFY_KEEP_CACHES";
 pub const QUIET: &str = "UMMUNOTIFY_QUIET";
 /// Names the file that each process adds its verdict to.
 pub const REPORT: &str = "UMMUNOTIFY_REPORT";
+/// Says where in that file the launcher has put its own line.
+pub const LINE: &str = "UMMUNOTIFY_REPORT_LINE";
+/// Turns stack traces on.
+pub const TRACE: &str = "UMMUNOTIFY_TRACE";
 /// What makes a process part of a job.
-pub const OPTIONS: [&str; 6] = [LAUNCH, LAUNCHER, POLICY, KEEP, QUIET, REPORT];
+pub const OPTIONS: [&str; 8] = [LAUNCH, LAUNCHER, POLICY, KEEP, QUIET, REPORT, LINE, TRACE];
 
 /// In front of a switch's name, it holds the value that the user had given.
 pub const WAS: &str = "UMMUNOTIFY_WAS_";

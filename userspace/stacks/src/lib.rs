@@ -7,6 +7,7 @@
 pub mod environment;
 mod known;
 pub mod program;
+pub mod report;
 mod stack;
 mod switch;
 pub mod verdict;

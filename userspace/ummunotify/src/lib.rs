@@ -79,7 +79,7 @@ pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
 #[doc(hidden)]
 pub use memory::ForkWord;
-pub use monitor::{device::DEVICE_PATH, Event, Monitor, WatchOptions};
+pub use monitor::{device::DEVICE_PATH, Cause, Event, Monitor, WatchOptions};
 pub use reaper::Reaper;
 #[cfg(feature = "simulator")]
 pub use simulator::Simulator;

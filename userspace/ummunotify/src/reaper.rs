@@ -4,19 +4,42 @@ use crate::{descriptor::Descriptor, memory::ForkWord, Error, Result};
 use nix::{
     errno::Errno,
     fcntl::OFlag,
-    poll::{poll, PollFd, PollFlags, PollTimeout},
+    poll::{poll, PollFd, PollFlags},
     sys::signal::{SigSet, SigmaskHow},
     unistd,
 };
 use std::{
+    fs,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     thread::{self, JoinHandle},
 };
 
+/// Every copy of this library gives its threads this name.
+const NAME: &str = "ummunotify";
+
+/// How often an idle thread looks whether the program is still there.
+const MILLISECONDS: u16 = 1000;
+
+/// Whether the program's own threads have all ended, as they can after `main` calls `pthread_exit`.
+fn is_left_alone() -> bool {
+    let has_ended = |stat: &[u8]| {
+        stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" Z"))
+    };
+    let is_ours = |task: &fs::DirEntry| {
+        fs::read(task.path().join("comm")).is_ok_and(|name| name.trim_ascii() == NAME.as_bytes())
+    };
+    // The first thread stays in the list, and may have any name.
+    let is_first = |task: &fs::DirEntry| task.file_name() == *std::process::id().to_string();
+    fs::read("/proc/self/stat").is_ok_and(|stat| has_ended(&stat))
+        && fs::read_dir("/proc/self/task")
+            .is_ok_and(|tasks| tasks.flatten().all(|task| is_first(&task) || is_ours(&task)))
+}
+
 /// Runs a drain whenever a monitor's descriptor is readable, until it is dropped.
 ///
-/// [`Builder::reaper`](crate::Builder::reaper) gives a cache one. The thread blocks all signals.
+/// [`Builder::reaper`](crate::Builder::reaper) gives a cache one. The thread blocks all signals. It
+/// ends by itself within a second of the last of the program's own threads.
 pub struct Reaper {
     files: Arc<Files>,
     thread: Option<JoinHandle<()>>,
@@ -52,6 +75,8 @@ impl Reaper {
         mut drain: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         const ACTION: &str = "start the reaper thread";
+        // Without this, the thread could not tell when to end.
+        fs::metadata("/proc/self/stat").map_err(|error| Error::os(ACTION, error))?;
         let device = device.try_clone_to_owned().map_err(|error| Error::os(ACTION, error))?;
         let (stopped, stop) =
             unistd::pipe2(OFlag::O_CLOEXEC).map_err(|errno| Error::os(ACTION, errno))?;
@@ -61,8 +86,9 @@ impl Reaper {
         let body = move || loop {
             let mut fds = [&theirs.stopped, &theirs.device]
                 .map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
-            match poll(&mut fds, PollTimeout::NONE) {
-                Err(Errno::EINTR) => {}
+            match poll(&mut fds, MILLISECONDS) {
+                Ok(0) if is_left_alone() => return,
+                Ok(0) | Err(Errno::EINTR) => {}
                 Ok(_) if fds[0].any() == Some(false) && theirs.are_ours() && drain().is_ok() => {}
                 _ => return,
             }
@@ -70,7 +96,7 @@ impl Reaper {
 
         // The thread inherits this mask, so it never takes a signal meant for the application.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
-        let thread = thread::Builder::new().name("ummunotify".into()).spawn(body);
+        let thread = thread::Builder::new().name(NAME.into()).spawn(body);
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         let thread = Some(thread.map_err(|error| Error::os(ACTION, error))?);
         Ok(Self { files, thread, process })

@@ -198,6 +198,10 @@ unsafe impl Device for Simulated {
         self.call().remove(cookie)
     }
 
+    fn identify(&self, _: usize, _: &mut [u32]) -> nix::Result<()> {
+        Err(Errno::ENOTTY)
+    }
+
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize> {
         let mut state = lock(&self.state);
         if state.counter == state.delivered {

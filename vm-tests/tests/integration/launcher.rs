@@ -73,10 +73,10 @@ fn it_says_in_one_line_what_was_protected() {
     assert_eq!(launch("rcache"), (0, "cached, stale\n".into()));
     let line = "ummunotify: protected: UCX 1.18.1 test is watched (2 registered, 1 changed, 1 missed by its own hooks)\n";
     for program in ["rcache", "bash -c 'rcache; /bin/true; :'"] {
-        assert_eq!(
-            launch(&format!("ummunotify run {program}")),
-            (0, format!("cached, fresh\n{line}"))
-        );
+        let (status, output) = launch(&format!("ummunotify run {program}"));
+        let (miss, rest) = output.split_once('\n').unwrap();
+        assert!(miss.starts_with("ummunotify: UCX 1.18.1 test missed a change, and we caught it: "));
+        assert_eq!((status, rest), (0, &*format!("cached, fresh\n{line}")));
     }
     assert_eq!(launch("ummunotify run --quiet rcache").1, "cached, fresh\n");
     assert!(launch("ummunotify run bash -c :").1.starts_with("ummunotify: nothing to protect"));
@@ -89,12 +89,11 @@ fn a_process_that_uses_no_transport_gets_no_thread_and_no_descriptor() {
 }
 
 #[test]
-fn rank_0_speaks_and_an_unprotected_rank_does_once_for_its_node() {
+fn rank_0_speaks_and_a_rank_with_news_does_once_for_its_node() {
     let output = ranks("2 0 1", "ummunotify run");
-    assert!(
-        output.matches("ummunotify:").count() == 1 && output.contains("ummunotify: rank 0 on "),
-        "{output}"
-    );
+    let lines = Vec::from_iter(output.lines().filter(|line| line.starts_with("ummunotify:")));
+    assert!(lines.len() == 2 && lines[1].starts_with("ummunotify: rank 0 on "), "{output}");
+    assert!(lines[0].starts_with("ummunotify: rank 2 on ") && lines[0].contains("missed a change"));
     for _each_job in 0..2 {
         let output = ranks("5 6 7", &format!("{FUTURE} ummunotify run --keep-caches"));
         assert_eq!(output.matches("ummunotify:").count(), 1, "{output}");

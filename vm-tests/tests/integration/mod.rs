@@ -1,6 +1,7 @@
 //! The C library, and unmodified libfabric, UCX and MPIs. The programs are in `vm-tests/c`.
 
 mod following;
+mod hunting;
 mod launcher;
 mod libfabric;
 pub mod mpi;

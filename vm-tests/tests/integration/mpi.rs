@@ -26,7 +26,8 @@ fn protected(mpirun: &str, program: &str) -> (String, Vec<Value>) {
     reports.sort_by_key(|report| report["rank"].as_u64());
     assert_eq!(Vec::from_iter(reports.iter().map(|report| &report["rank"])), [0, 1], "{output}");
     assert!(reports.iter().all(|report| report["verdict"] == "protected"), "{reports:#?}");
-    assert_eq!(output.matches("ummunotify:").count(), 1, "{output}");
+    let has_misses = reports.iter().any(|report| report["missed"] != 0);
+    assert_eq!(output.matches("ummunotify:").count(), 1 + usize::from(has_misses), "{output}");
     (output, reports)
 }
 

@@ -26,6 +26,7 @@ void umn_free(void *memory)
 	((len) == 8  ? copy(to, from, 8) :      \
 	 (len) == 32 ? copy(to, from, 32) :     \
 	 (len) == 40 ? copy(to, from, 40) :     \
+	 (len) == 24 ? copy(to, from, 24) : \
 	 (len) == 4  ? copy(to, from, 4) : 1)
 
 bool umn_copy_in(uint8_t *to, uintptr_t from, uintptr_t len)

@@ -12,7 +12,7 @@ use std::{
     sync::OnceLock,
 };
 use ummunotify_stacks::environment::{
-    self, KEEP, LAUNCH, LAUNCHER, OPTIONS, POLICY, QUIET, REPORT,
+    self, KEEP, LAUNCH, LAUNCHER, OPTIONS, POLICY, QUIET, REPORT, TRACE,
 };
 
 /// A list of strings that ends with a null pointer, as `argv` does. It can itself be null.
@@ -78,6 +78,7 @@ impl Job {
             (true, c"run"),
             (is_required, c"--require"),
             (is_on(QUIET), c"--quiet"),
+            (is_on(TRACE), c"--trace"),
             (is_on(KEEP), c"--keep-caches"),
         ];
         let report = value(REPORT).filter(|path| !path.is_empty());

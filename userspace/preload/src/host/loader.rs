@@ -2,7 +2,7 @@
 
 use super::Object;
 use std::{
-    ffi::{c_void, CStr},
+    ffi::{c_char, c_void, CStr},
     marker::PhantomData,
     ops::Range,
     ptr::{self, NonNull},
@@ -12,12 +12,14 @@ use std::{
 /// The address that an interposed function returns to.
 pub(crate) type Caller = usize;
 
+/// How deep [`callers`] looks.
+pub(crate) const MOST_CALLERS: usize = 48;
+
 /// The return addresses on this thread's stack, innermost first. It takes thousands of instructions.
 pub(crate) fn callers() -> impl Iterator<Item = Caller> {
-    const DEPTH: usize = 24;
-    let mut frames = [ptr::null_mut(); DEPTH];
+    let mut frames = [ptr::null_mut(); MOST_CALLERS];
     // SAFETY: There is room for that many.
-    let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), DEPTH as _) };
+    let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), MOST_CALLERS as _) };
     frames.into_iter().take(depth as usize).map(|frame| frame as Caller)
 }
 
@@ -153,6 +155,23 @@ impl Scope {
         let anywhere = || Object::all().iter().find_map(within);
         find(Handle::NEXT).or_else(|| self.object.as_ref().and_then(within)).or_else(anywhere)
     }
+}
+
+/// For `entry.c`: what `caller` would have called under the name `name`, or 0.
+///
+/// # Safety
+///
+/// `name` must be a string, and `index` must be its own, below 32.
+#[no_mangle]
+pub(crate) unsafe extern "C" fn ummunotify_rs_real(
+    name: *const c_char,
+    index: usize,
+    caller: Caller,
+) -> usize {
+    static CALLERS: [PerCaller<usize>; 32] = [const { PerCaller::new() }; 32];
+    // SAFETY: Our caller promises that it is one.
+    let name = || unsafe { CStr::from_ptr(name) };
+    *CALLERS[index].get(caller, |scope| scope.real(name(), None).map_or(0, Symbol::address))
 }
 
 /// A value for each calling object, made at its first call. It takes no lock, so that a forked

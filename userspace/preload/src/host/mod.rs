@@ -4,7 +4,7 @@ pub(crate) mod bindings;
 mod loader;
 mod object;
 
-pub(crate) use loader::{callers, Caller, Handle, Next, PerCaller, Scope, Symbol};
+pub(crate) use loader::{callers, Caller, Handle, Next, PerCaller, Scope, Symbol, MOST_CALLERS};
 use nix::errno::Errno;
 pub(crate) use object::Object;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -45,4 +45,22 @@ pub(crate) fn is_active() -> bool {
 /// Whether the user has chosen to leave on the caches that we cannot watch.
 pub(crate) fn keeps_caches() -> bool {
     ummunotify::switch_from_environment(environment::KEEP).unwrap_or(false)
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: It has no preconditions.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// The name of the usable mapping that holds `address`, if there is one.
+pub(crate) fn mapping_at(address: usize) -> Option<String> {
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap_or(0));
+        let is_it = (start..end).contains(&address) && !fields.next()?.starts_with("---");
+        let name = is_it.then(|| fields.nth(3).unwrap_or_default().trim_start())?;
+        Some(if name.is_empty() { "anonymous memory" } else { name }.into())
+    })
 }

@@ -1,6 +1,11 @@
 //! The program and its libraries, as they are mapped.
 
 use super::{Handle, Symbol};
+use elf::{
+    endian::NativeEndian,
+    file::Class,
+    note::{Note, NoteIterator},
+};
 use std::{
     ffi::{c_int, c_void, CStr, CString, OsStr},
     ops::Range,
@@ -16,6 +21,8 @@ pub(crate) struct Object {
     name: CString,
     /// From the start of its first segment to the end of its last.
     pub(crate) span: Range<usize>,
+    /// What the loader has added to the addresses in its file.
+    pub(crate) base: usize,
 }
 
 /// Calls `visit` for each loaded object. None can be unloaded meanwhile.
@@ -54,7 +61,8 @@ pub(super) fn span(info: &libc::dl_phdr_info, headers: &[libc::Elf64_Phdr]) -> R
 impl Object {
     pub(super) fn new(info: &libc::dl_phdr_info, headers: &[libc::Elf64_Phdr]) -> Self {
         // SAFETY: The loader gives each object a name.
-        Self { name: unsafe { CStr::from_ptr(info.dlpi_name) }.into(), span: span(info, headers) }
+        let name = unsafe { CStr::from_ptr(info.dlpi_name) }.into();
+        Self { name, span: span(info, headers), base: info.dlpi_addr as usize }
     }
 
     pub(crate) fn all() -> Vec<Self> {
@@ -109,6 +117,26 @@ impl Object {
                     let bytes = unsafe { slice::from_raw_parts(range.start as _, range.len()) };
                     memchr::memmem::find(bytes, text.as_bytes()).is_some()
                 });
+        });
+        found
+    }
+
+    /// In hexadecimal, if it has one.
+    pub(crate) fn build_id(&self) -> Option<String> {
+        let mut found = None;
+        each(&mut |info, headers| {
+            let notes = headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
+            for header in notes.filter(|_| span(info, headers) == self.span) {
+                let start = self.base.wrapping_add(header.p_vaddr as usize);
+                // SAFETY: The notes are within a segment that is mapped, and that nobody writes to.
+                let bytes = unsafe { slice::from_raw_parts(start as _, header.p_memsz as usize) };
+                let all = NoteIterator::new(NativeEndian, Class::ELF64, header.p_align as _, bytes);
+                for note in all {
+                    if let Note::GnuBuildId(id) = note {
+                        found = Some(hex::encode(id.0));
+                    }
+                }
+            }
         });
         found
     }

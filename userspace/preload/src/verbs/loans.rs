@@ -6,7 +6,10 @@
 //! goes when that entry does.
 
 use super::{ffi::*, pinning, Request};
-use crate::host::{lock, politely};
+use crate::{
+    host::{lock, politely},
+    watch::{self, Guard},
+};
 use rustc_hash::FxHashMap;
 use std::{
     cell::UnsafeCell,
@@ -16,7 +19,7 @@ use std::{
     ops::Range,
     ptr::{self, NonNull},
     sync::{
-        atomic::{AtomicBool, AtomicPtr, Ordering},
+        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
         Arc, Mutex,
     },
 };
@@ -140,6 +143,8 @@ type Twins = Mutex<FxHashMap<usize, (Vec<Pin>, usize)>>;
 pub(super) struct Region {
     pin: Pin,
     twins: Arc<Twins>,
+    /// The lender's onlooker, and what that calls this entry.
+    onlooker: Option<(&'static Guard, usize)>,
 }
 
 impl Region {
@@ -153,6 +158,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         let twins = lock(&self.twins).remove(&self.key());
         drop(twins);
+        self.onlooker.inspect(|(guard, record)| politely(|| guard.let_go((*record, 0))));
     }
 }
 
@@ -163,12 +169,26 @@ pub(super) struct Lender {
     register: RegMr,
     deregister: DeregMr,
     twins: Arc<Twins>,
+    /// Watches each entry a second time, for the report's list of misses.
+    onlooker: Option<&'static Guard>,
 }
 
 impl Lender {
-    pub(super) fn new(pd: *mut Pd, optional: c_uint, verbs: &Verbs) -> Option<Self> {
+    pub(super) fn new(
+        pd: *mut Pd,
+        optional: c_uint,
+        verbs: &Verbs,
+        onlooker: Option<&'static Guard>,
+    ) -> Option<Self> {
         let (register, deregister) = (verbs.reg_mr?, verbs.dereg_mr?);
-        Some(Self { pd: pd as usize, optional, register, deregister, twins: Arc::default() })
+        Some(Self {
+            pd: pd as usize,
+            optional,
+            register,
+            deregister,
+            twins: Arc::default(),
+            onlooker,
+        })
     }
 
     fn pin(&self, range: Range<usize>, access: Access) -> io::Result<Pin> {
@@ -222,7 +242,16 @@ impl Backend for Lender {
     type Region = Region;
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
-        Ok(Region { pin: self.pin(range, access)?, twins: self.twins.clone() })
+        static RECORDS: AtomicUsize = AtomicUsize::new(0);
+        let onlooker = self.onlooker.map(|guard| (guard, RECORDS.fetch_add(1, Ordering::Relaxed)));
+        let pin = match onlooker {
+            None => self.pin(range, access),
+            Some((guard, record)) => {
+                let pin = || (watch::is_for_a_guard(false), self.pin(range.clone(), access)).1;
+                guard.around_pin(record, range.clone(), pin, Result::is_ok)
+            }
+        };
+        Ok(Region { pin: pin?, twins: self.twins.clone(), onlooker })
     }
 
     fn rejects_unmapped(&self) -> bool {

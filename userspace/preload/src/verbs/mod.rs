@@ -1,27 +1,30 @@
 //! Stands in front of libibverbs, where every stack's pins meet.
 //!
 //! For a stack whose own cache we have switched off, [`under`] serves the pins from ours. Any other
-//! pin goes straight through, once [`pinners`] has worked out whose it is.
+//! pin goes straight through, once [`pinners`] has worked out whose it is. If we know nobody who
+//! will refresh it, [`posts`] watches it.
 
 mod ffi;
 mod loans;
 mod pinners;
+mod posts;
 mod under;
 
 use crate::{
-    host::{is_active, keeping_errno, politely, uncancelled, Caller, PerCaller, Symbol},
+    host::{is_active, keeping_errno, politely, uncancelled, Caller, PerCaller},
     watch,
 };
 use ffi::*;
 use loans::Loan;
 use nix::errno::Errno;
 pub(crate) use pinners::report_unseen_pins;
-use pinners::Pinner;
+use pinners::{Met, Pinner};
 use std::{
     cell::Cell,
-    ffi::{c_char, c_int, c_uint, c_void, CStr},
+    ffi::{c_int, c_uint, c_void},
     ops::Range,
     ptr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 pub(crate) use under::add_up;
 use under::Domain;
@@ -31,17 +34,30 @@ thread_local! {
     static IS_PINNING: Cell<bool> = const { Cell::new(false) };
 }
 
+static HAS_SEEN_A_PIN: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn has_seen_a_pin() -> bool {
+    HAS_SEEN_A_PIN.load(Relaxed)
+}
+
 #[derive(Clone, Copy)]
 struct Request {
     pd: *mut Pd,
     start: usize,
     len: usize,
     access: c_uint,
+    /// The address by which the device is to know its start.
+    iova: usize,
     /// Whether the memory keeps its own addresses, and nothing else is special about it.
     is_plain: bool,
 }
 
 impl Request {
+    #[inline(always)]
+    fn new(pd: *mut Pd, start: usize, len: usize, iova: u64, access: c_uint) -> Self {
+        Self { pd, start, len, access, iova: iova as usize, is_plain: iova == start as u64 }
+    }
+
     fn range(&self) -> Range<usize> {
         self.start..self.start.saturating_add(self.len)
     }
@@ -72,7 +88,7 @@ fn register(request: Request, caller: Caller, real: impl Fn(&Verbs) -> Option<*m
 fn register_slowly(
     request: Request,
     caller: Caller,
-    domain: Option<&Domain>,
+    domain: Option<&'static Domain>,
     real: &dyn Fn(&Verbs) -> Option<*mut Mr>,
 ) -> *mut Mr {
     let verbs = &Pinner::of(caller).verbs;
@@ -101,15 +117,24 @@ fn register_slowly(
         if !is_active() {
             return pin();
         }
-        let meet = || pinners::meet(&request, caller);
-        if let Some(loan) = keeping_errno(|| domain.or_else(meet)?.lend(&request)) {
-            return loan;
+        let met =
+            domain.map(Met::Ours).or_else(|| keeping_errno(|| pinners::meet(&request, caller)));
+        if let Some(Met::Ours(domain)) = met {
+            if let Some(loan) = keeping_errno(|| domain.lend(&request)) {
+                return loan;
+            }
         }
         if !is_on_demand {
             keeping_errno(|| watch::before_stray_pin(request.start));
         }
         let mr = pin();
-        keeping_errno(|| watch::after_stray_pin(request.range()));
+        keeping_errno(|| {
+            watch::after_stray_pin(request.range());
+            // SAFETY: It is null, or has just been made.
+            if let (Some(Met::Stranger(name)), Some(mr)) = (met, unsafe { mr.as_ref() }) {
+                posts::hold(name, &request, mr);
+            }
+        });
         mr
     })
 }
@@ -127,7 +152,7 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr(
 ) -> *mut Mr {
     // SAFETY: We pass on what our caller gave us.
     let real = move |verbs: &Verbs| Some(unsafe { verbs.reg_mr?(pd, start, len, access) });
-    register(Request { pd, start, len, access, is_plain: true }, caller, real)
+    register(Request::new(pd, start, len, start as u64, access), caller, real)
 }
 
 /// # Safety
@@ -144,7 +169,7 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_iova(
 ) -> *mut Mr {
     // SAFETY: We pass on what our caller gave us.
     let real = move |it: &Verbs| Some(unsafe { it.reg_mr_iova?(pd, start, len, iova, access) });
-    register(Request { pd, start, len, access, is_plain: iova == start as u64 }, caller, real)
+    register(Request::new(pd, start, len, iova, access), caller, real)
 }
 
 /// # Safety
@@ -161,7 +186,7 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_iova2(
 ) -> *mut Mr {
     // SAFETY: We pass on what our caller gave us.
     let real = move |it: &Verbs| Some(unsafe { it.reg_mr_iova2?(pd, start, len, iova, access) });
-    register(Request { pd, start, len, access, is_plain: iova == start as u64 }, caller, real)
+    register(Request::new(pd, start, len, iova, access), caller, real)
 }
 
 /// # Safety
@@ -184,7 +209,8 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_ex(
     let is_plain = mask == MASK_ADDR || mask == MASK_ADDR | MASK_IOVA && iova == start as u64;
     // Without an address it is a device's memory, of which no pages are pinned here.
     let len = if mask & MASK_ADDR == 0 { 0 } else { len };
-    register(Request { pd, start, len, access, is_plain }, caller, real)
+    let iova = if mask & MASK_IOVA == 0 { start } else { iova as usize };
+    register(Request { pd, start, len, access, iova, is_plain }, caller, real)
 }
 
 /// # Safety
@@ -205,16 +231,44 @@ unsafe extern "C" fn ummunotify_rs_ibv_rereg_mr(
         Errno::EOPNOTSUPP.set();
         return REREG_ERR_INPUT;
     };
-    if flags & REREG_CHANGE_TRANSLATION != 0 && !IS_PINNING.get() {
-        let access = if flags & REREG_CHANGE_ACCESS == 0 { 0 } else { access };
-        if !watch::is_for_a_guard(access & ON_DEMAND != 0) && politely(is_active) {
-            politely(|| {
-                pinners::meet(&Request { pd, start, len, access, is_plain: false }, caller)
-            });
+    let access_now = if flags & REREG_CHANGE_ACCESS == 0 { 0 } else { access };
+    let request =
+        Request { is_plain: false, ..Request::new(pd, start, len, start as u64, access_now) };
+    let is_stray = flags & REREG_CHANGE_TRANSLATION != 0
+        && !IS_PINNING.get()
+        && !watch::is_for_a_guard(access_now & ON_DEMAND != 0);
+    let met = politely(|| (is_stray && is_active()).then(|| pinners::meet(&request, caller))?);
+    // SAFETY: It is our caller's registration, and we pass on what our caller gave us.
+    uncancelled(|| unsafe {
+        if is_stray {
+            keeping_errno(|| posts::let_go(&*mr));
         }
-    }
+        let status = pinning(|| real(mr, flags, pd, start, len, access));
+        if let (Some(Met::Stranger(name)), 0) = (met, status) {
+            keeping_errno(|| posts::hold(name, &request, &*mr));
+        }
+        status
+    })
+}
+
+/// Nobody can reach `ibv_wr_set_sge` without this.
+///
+/// # Safety
+///
+/// As for libibverbs's.
+#[no_mangle]
+unsafe extern "C" fn ummunotify_rs_ibv_qp_to_qp_ex(
+    queue: *mut c_void,
+    caller: Caller,
+) -> *mut QueueEx {
+    let pinner = Pinner::of(caller);
     // SAFETY: We pass on what our caller gave us.
-    uncancelled(|| pinning(|| unsafe { real(mr, flags, pd, start, len, access) }))
+    let extended = pinner.verbs.qp_to_qp_ex.map_or(ptr::null_mut(), |real| unsafe { real(queue) });
+    // SAFETY: It is null, or our caller's queue.
+    if let Some(extended) = unsafe { extended.as_ref() }.filter(|_| pinner.may_be_a_stranger()) {
+        posts::look_into(extended);
+    }
+    extended
 }
 
 /// # Safety
@@ -225,6 +279,10 @@ unsafe extern "C" fn ummunotify_rs_ibv_dereg_mr(mr: *mut Mr, caller: Caller) -> 
     #[inline(never)]
     unsafe extern "C" fn pass_on(mr: *mut Mr, caller: Caller) -> c_int {
         pinners::note_a_release();
+        if posts::are_any_held() {
+            // SAFETY: It is our caller's registration.
+            politely(|| posts::let_go(unsafe { &*mr }));
+        }
         // SAFETY: We pass on what our caller gave us.
         Pinner::of(caller).verbs.dereg_mr.map_or(libc::ENOSYS, |real| unsafe { real(mr) })
     }
@@ -258,27 +316,16 @@ unsafe extern "C" fn ummunotify_rs_ibv_dealloc_pd(pd: *mut Pd, caller: Caller) -
 unsafe extern "C" fn ummunotify_rs_ibv_close_device(context: *mut c_void, caller: Caller) -> c_int {
     // SAFETY: Our caller has finished with it.
     politely(|| unsafe { under::close(|_, its_context| its_context == context) });
+    politely(|| posts::let_all_go(context.addr()));
     // SAFETY: We pass on what our caller gave us.
     Pinner::of(caller).verbs.close_device.map_or(-1, |real| unsafe { real(context) })
 }
 
 /// Each driver pins through one of libibverbs's private functions, which `entry.c` stands in front
-/// of. So we see even a pin whose public call passed us by. Returns the real function `name`.
-///
-/// # Safety
-///
-/// `name` must be a string, and `index` must be its own, below 3.
+/// of. So we see even a pin whose public call passed us by.
 #[no_mangle]
-unsafe extern "C" fn ummunotify_rs_driver_pins(
-    name: *const c_char,
-    index: usize,
-    caller: Caller,
-) -> usize {
-    static CALLERS: [PerCaller<usize>; 3] = [const { PerCaller::new() }; 3];
+extern "C" fn ummunotify_rs_driver_pins(caller: Caller) {
     if !IS_PINNING.get() && !watch::is_for_a_guard(false) {
         politely(|| is_active().then(|| pinners::meet_behind_a_driver(caller)));
     }
-    // SAFETY: Our caller promises that it is one.
-    let name = || unsafe { CStr::from_ptr(name) };
-    *CALLERS[index].get(caller, |scope| scope.real(name(), None).map_or(0, Symbol::address))
 }

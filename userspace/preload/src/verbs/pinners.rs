@@ -1,9 +1,9 @@
 //! Works out whose cache a pin is for, and tells the verdict if that is slow or unknown.
 
-use super::{ffi::*, under::Domain, Request};
+use super::{ffi::*, under::Domain, Request, HAS_SEEN_A_PIN};
 use crate::{
     claims::{Claim, Fate},
-    host::{bindings, callers, Caller, Handle, Object, PerCaller, Scope},
+    host::{bindings, callers, is_active, politely, Caller, Handle, Object, PerCaller, Scope},
     unreached,
     watch::Watcher,
 };
@@ -23,7 +23,6 @@ const PINS: [&CStr; 5] =
     [c"ibv_reg_mr", c"ibv_reg_mr_iova", c"ibv_reg_mr_iova2", c"ibv_reg_mr_ex", c"ibv_rereg_mr"];
 const RELEASE: &CStr = c"ibv_dereg_mr";
 
-static HAS_SEEN_A_PIN: AtomicBool = AtomicBool::new(false);
 static HAS_SEEN_A_RELEASE: AtomicBool = AtomicBool::new(false);
 
 /// An object that calls libibverbs.
@@ -35,6 +34,9 @@ pub(super) struct Pinner {
     /// Whether its own calls of libibverbs are bound to us, or to a tool before us.
     is_bound_to_us: OnceLock<bool>,
     is_judged: AtomicBool,
+    /// Its path, once it has turned out to be a transport that we do not know.
+    stranger: OnceLock<String>,
+    may_be_a_stranger: OnceLock<bool>,
 }
 
 impl Pinner {
@@ -48,6 +50,8 @@ impl Pinner {
                 is_a_go_between: scope.object.as_ref().is_some_and(passes_on),
                 is_bound_to_us: OnceLock::new(),
                 is_judged: false.into(),
+                stranger: OnceLock::new(),
+                may_be_a_stranger: OnceLock::new(),
             }
         })
     }
@@ -64,10 +68,18 @@ impl Pinner {
             let claim = Claim::on(object);
             if claim.is_none() && !has_a_monitor_of_its_own() {
                 let why = "it pins memory through libibverbs, and we do not know how it caches";
-                verdict::unknown(&object.path().to_string_lossy(), why);
+                let name = self.stranger.get_or_init(|| object.path().to_string_lossy().into());
+                verdict::unknown(name, why);
             }
             claim
         })
+    }
+
+    /// Whether nobody is known to keep its registrations fresh, though it may not have made any yet.
+    pub(super) fn may_be_a_stranger(&self) -> bool {
+        let fate = || Some(&Claim::on(self.object.as_ref()?)?.fate);
+        let judge = || is_active() && matches!(fate(), None | Some(Fate::Kept(_)));
+        *self.may_be_a_stranger.get_or_init(|| politely(judge))
     }
 
     /// Whether what we lend it is sure to come back to us. libibverbs would crash on a loan.
@@ -99,14 +111,26 @@ pub(super) fn note_a_release() {
     }
 }
 
-/// Meets a pin that no guard has wrapped. Returns the cache of ours that is to serve it, if one is.
-pub(super) fn meet(request: &Request, caller: Caller) -> Option<&'static Domain> {
+/// What is to become of a pin, besides being passed on.
+#[derive(Clone, Copy)]
+pub(super) enum Met {
+    /// This cache of ours is to serve it.
+    Ours(&'static Domain),
+    /// It belongs to the transport of this name, which we cannot keep fresh.
+    Stranger(&'static str),
+}
+
+/// Meets a pin that no guard has wrapped.
+pub(super) fn meet(request: &Request, caller: Caller) -> Option<Met> {
     HAS_SEEN_A_PIN.store(true, Relaxed);
     let is_the_source = |frame: &Caller| !Pinner::of(*frame).is_a_go_between;
     let source = Some(caller).filter(is_the_source).or_else(|| callers().find(is_the_source))?;
     let (pinner, is_on_demand) = (Pinner::of(source), request.access & ON_DEMAND != 0);
     let pins_nothing = is_on_demand || request.len == 0;
-    let claim = if pins_nothing { Claim::on(pinner.object.as_ref()?) } else { pinner.claim() }?;
+    let claim = if pins_nothing { Claim::on(pinner.object.as_ref()?) } else { pinner.claim() };
+    let Some(claim) = claim else {
+        return pinner.stranger.get().filter(|_| !pins_nothing).map(|name| Met::Stranger(name));
+    };
     if let Some(before_pin) = claim.before_pin {
         before_pin(request.range(), is_on_demand);
     }
@@ -114,11 +138,13 @@ pub(super) fn meet(request: &Request, caller: Caller) -> Option<&'static Domain>
         _ if pins_nothing => None,
         Fate::Replaced(reason) if pinner.gives_back()? => {
             let new = || Domain::new(pinner, request, &claim.name, reason);
-            Domain::of(source, request).or_else(|| request.can_be_cached().then(new)?)
+            Domain::of(source, request)
+                .or_else(|| request.can_be_cached().then(new)?)
+                .map(Met::Ours)
         }
-        _ => {
+        fate => {
             claim.announce();
-            None
+            matches!(fate, Fate::Kept(_)).then_some(Met::Stranger(&claim.name))
         }
     }
 }

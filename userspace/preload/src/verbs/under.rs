@@ -9,7 +9,10 @@ use super::{
     pinners::Pinner,
     Request,
 };
-use crate::host::{lock, Caller};
+use crate::{
+    host::{lock, Caller},
+    watch::Guard,
+};
 use std::{
     ffi::{c_uint, c_void},
     ops::Range,
@@ -21,7 +24,10 @@ use std::{
     },
 };
 use ummunotify::{Access, Cache, Error, Mode};
-use ummunotify_stacks::verdict::{self, Counts};
+use ummunotify_stacks::{
+    report::Holder,
+    verdict::{self, Counts},
+};
 
 /// The cache for one pinner, protection domain and set of optional flags.
 pub(super) struct Domain {
@@ -97,7 +103,8 @@ impl Domain {
         reason: &str,
     ) -> Option<&'static Self> {
         let (span, optional) = (pinner.object.as_ref()?.span.clone(), request.access & !RIGHTS);
-        let lender = Lender::new(request.pd, optional, &pinner.verbs)?;
+        let onlooker = verdict::is_recording().then(|| Guard::onlooker(name, Holder::Cache));
+        let lender = Lender::new(request.pd, optional, &pinner.verbs, onlooker.flatten())?;
         let built = Cache::builder(lender).build().map_err(|error| error.to_string());
         let cache = built.and_then(|cache| match cache.mode() {
             Mode::Cached => Ok(Box::into_raw(Box::new(cache))),

@@ -10,7 +10,10 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 use ummunotify::{Error, ForkWord, Result};
-use ummunotify_stacks::verdict::{self, Counts};
+use ummunotify_stacks::{
+    report::Holder,
+    verdict::{self, Counts},
+};
 
 /// A registration that its cache must drop.
 pub(crate) struct Stale {
@@ -35,6 +38,10 @@ impl Gate {
         Self { counter: &ZERO, clean_at: &ZERO }
     }
 
+    pub(crate) fn words(self) -> [&'static AtomicU64; 2] {
+        [self.counter, self.clean_at]
+    }
+
     /// Whether every registration is known to be fresh.
     #[inline(always)]
     pub(crate) fn is_open(self) -> bool {
@@ -49,7 +56,10 @@ pub(crate) struct Guard {
     pub(super) watcher: &'static Watcher,
     /// Its place in the table's ledgers.
     pub(super) index: usize,
-    name: String,
+    pub(super) name: String,
+    pub(super) holder: Holder,
+    /// Whether a cache depends on it. Any other is there only for the report.
+    is_needed: bool,
     pub(super) counts: &'static Counts,
     pub(super) hooks: Option<&'static HookLog>,
 }
@@ -59,7 +69,21 @@ impl Guard {
     pub(crate) fn new(name: &str, hooks: Option<&'static HookLog>) -> Result<&'static Self> {
         let watcher = Watcher::open()?;
         let counts = hooks.map_or_else(Counts::default, |_| Counts::beside_hooks());
-        Self::on(watcher, name, verdict::watched(name, counts), hooks)
+        let guard = Self::on(watcher, name, verdict::watched(name, counts), hooks)?;
+        Ok(Self { is_needed: true, ..guard }.leak())
+    }
+
+    /// One that only reports what happens to the registrations of `name`.
+    pub(crate) fn onlooker(name: &str, holder: Holder) -> Option<&'static Self> {
+        let guard = Self::on(Watcher::open().ok()?, name, Box::leak(Box::default()), None).ok()?;
+        guard.watcher.table().ok()?.ledger(&guard).is_of_windows = holder == Holder::Window;
+        Some(Self { holder, ..guard }.leak())
+    }
+
+    /// The one onlooker of all windows, or of all unknown transports.
+    pub(crate) fn for_holder(holder: Holder) -> Option<&'static Self> {
+        let slot = &Watcher::open().ok()?.holders[usize::from(holder == Holder::Window)];
+        *slot.get_or_init(|| Self::onlooker("", holder))
     }
 
     pub(super) fn on(
@@ -67,12 +91,20 @@ impl Guard {
         name: &str,
         counts: &'static Counts,
         hooks: Option<&'static HookLog>,
-    ) -> Result<&'static Self> {
+    ) -> Result<Self> {
         let (clean_at, ledgers) = (ForkWord::new()?, &mut watcher.table()?.ledgers);
         let (counter, index, name) = (watcher.monitor.counter_word(), ledgers.len(), name.into());
         ledgers.push(Default::default());
         let gate = Gate { counter, clean_at: Box::leak(Box::new(clean_at)).word() };
-        Ok(Box::leak(Box::new(Self { gate, watcher, index, name, counts, hooks })))
+        let (holder, is_needed) = (Holder::Cache, false);
+        Ok(Self { gate, watcher, index, name, holder, is_needed, counts, hooks })
+    }
+
+    pub(super) fn leak(self) -> &'static Self {
+        if self.watcher.is_tracing || verdict::is_recording() {
+            self.watcher.start_helper();
+        }
+        Box::leak(Box::new(self))
     }
 
     /// Whether it can guard another cache called `name`, once its own has gone.
@@ -126,7 +158,7 @@ impl Guard {
         for Stale { range, .. } in stale {
             if range.start < told.start || told.end < range.end {
                 told = hooks.and_then(|hooks| hooks.around(range)).unwrap_or(range.clone());
-                tell(&told);
+                super::hook_log::as_ourselves(|| tell(&told));
             }
         }
     }
@@ -149,7 +181,7 @@ impl Guard {
 
     pub(super) fn note_refusal(&self, error: &Error) {
         self.counts.note_watch(false);
-        if !self.counts.has_watched() {
+        if self.is_needed && !self.counts.has_watched() {
             verdict::uncached(&self.name, &error.to_string());
         }
     }
@@ -164,9 +196,9 @@ mod tests {
     fn one_unmap_of_many_is_told_once_and_the_rest_one_by_one() {
         static HOOKS: HookLog = HookLog::new();
         let (simulator, [plain]) = rig();
-        let guard = Guard::on(plain.watcher, "test", plain.counts, Some(&HOOKS)).unwrap();
+        let guard = Guard::on(plain.watcher, "test", plain.counts, Some(&HOOKS)).unwrap().leak();
         for page in [1, 3, 5, 9] {
-            guard.around_pin(page, page << 12..(page + 1) << 12, || true, |is_pinned| is_pinned);
+            guard.around_pin(page, page << 12..(page + 1) << 12, || true, |is_pinned| *is_pinned);
         }
         HOOKS.note(0x1000..0x6000);
         simulator.unmap(0x1000..0xa000);

@@ -3,9 +3,25 @@
 //! The hooks run inside `munmap` and `free`, so recording takes no lock and allocates nothing.
 
 use std::{
+    cell::Cell,
     ops::Range,
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
+use ummunotify_stacks::verdict::misses;
+
+thread_local! {
+    static IS_US: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `tell`, which calls the transport's hooks for a change that they have not seen by themselves.
+#[inline]
+pub(super) fn as_ourselves(tell: impl FnOnce()) {
+    let matters = misses::are_any_listed();
+    let mark = |is_us| matters.then(|| IS_US.set(is_us));
+    mark(true);
+    tell();
+    mark(false);
+}
 
 const SLOTS: u64 = 256;
 
@@ -31,6 +47,9 @@ impl HookLog {
 
     /// Records that the hooks have seen `range` go.
     pub(crate) fn note(&self, range: Range<usize>) {
+        if misses::are_any_listed() && !IS_US.get() {
+            misses::note_release(&range);
+        }
         self.record(range, super::Watcher::get().is_some_and(|it| !it.monitor.changed()));
     }
 

@@ -3,6 +3,7 @@
 use super::{Guard, Watcher};
 use crate::host::{keeping_errno, uncancelled};
 use std::{cell::Cell, ops::Range, path::Path};
+use ummunotify_stacks::verdict::misses;
 
 /// What a wrapped pin has asked of libibverbs so far. The greatest counts.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
@@ -21,16 +22,17 @@ thread_local! {
 impl Guard {
     /// Watches `range`, and then calls `pin`. `record` is the address of the cache's own record of
     /// the registration. Returns what `pin` does, whose success `is_pinned` tells.
-    pub(crate) fn around_pin<S: Copy>(
+    pub(crate) fn around_pin<S>(
         &'static self,
         record: usize,
         range: Range<usize>,
         pin: impl FnOnce() -> S,
-        is_pinned: impl FnOnce(S) -> bool,
+        is_pinned: impl FnOnce(&S) -> bool,
     ) -> S {
         uncancelled(|| {
             let added = self.watcher.table().map(|mut table| {
                 let id = table.add(self, (record, 0), range.clone());
+                table.get(id).into_iter().for_each(|watch| watch.is_pinning = true);
                 (id, table.arm(id))
             });
             let (status, seen) = SEEN.with(|cell| {
@@ -44,7 +46,7 @@ impl Guard {
                 return status;
             };
             keeping_errno(|| {
-                if !is_pinned(status) {
+                if !is_pinned(&status) {
                     return table.remove(id);
                 }
                 if is_armed {
@@ -55,9 +57,12 @@ impl Guard {
                     table.disarm(id);
                     table.dormant.entry(range.start).or_default().push(id);
                 }
+                if misses::are_any_listed() {
+                    misses::note_pin(&self.name, &range);
+                }
                 let _ = table.drain(&self.watcher.monitor, range);
                 if let Some(watch) = table.get(id) {
-                    watch.is_held = seen == Some(Seen::Pinned);
+                    (watch.is_held, watch.is_pinning) = (seen == Some(Seen::Pinned), false);
                 }
                 self.reopen(&mut table);
             });
@@ -106,7 +111,7 @@ mod tests {
     const PAGE: Range<usize> = 0x1000..0x2000;
 
     fn pin(guard: &'static Guard, range: Range<usize>) {
-        guard.around_pin(1, range, || true, |is_pinned| is_pinned);
+        guard.around_pin(1, range, || true, |is_pinned| *is_pinned);
     }
 
     #[test]
@@ -125,12 +130,12 @@ mod tests {
     #[test]
     fn a_false_alarm_spares_only_a_finished_pin() {
         let (simulator, [guard]) = rig();
-        guard.around_pin(1, PAGE, || is_for_a_guard(false), |is_pinned| is_pinned);
+        guard.around_pin(1, PAGE, || is_for_a_guard(false), |is_pinned| *is_pinned);
         simulator.false_alarm(PAGE);
         assert!(!guard.is_open() && guard.is_fresh() && simulator.watches() == 1);
 
         let racing = || (simulator.false_alarm(PAGE), is_for_a_guard(false)).1;
-        guard.around_pin(1, PAGE, racing, |is_pinned| is_pinned);
+        guard.around_pin(1, PAGE, racing, |is_pinned| *is_pinned);
         guard.retire(&guard.stale().unwrap());
         assert_eq!(simulator.watches(), 0);
     }
@@ -158,7 +163,7 @@ mod tests {
     #[test]
     fn what_pins_nothing_or_lies_beyond_user_space_is_never_stale() {
         let (simulator, [guard]) = rig();
-        guard.around_pin(2, PAGE, || is_for_a_guard(true), |is_pinned| is_pinned);
+        guard.around_pin(2, PAGE, || is_for_a_guard(true), |is_pinned| *is_pinned);
         pin(guard, 0xff00 << 48..(0xff00 << 48) + 4096);
         simulator.unmap(PAGE);
         assert!(guard.is_fresh() && !is_for_a_guard(false));

@@ -9,10 +9,10 @@
 //! has been told, since a hit could not tell them from the old ones.
 
 use super::{
-    purger::Purger,
     table::{Id, Key, Table},
     Guard,
 };
+use ummunotify_stacks::verdict::misses;
 
 /// How many watches that no entry rests on are kept.
 const MOST_SPARES: usize = 1 << 13;
@@ -36,14 +36,9 @@ impl Subscriptions {
     /// Has a thread call `purge` soon after each change.
     pub(crate) fn start_purging(self, purge: fn()) {
         let watcher = self.guard.watcher;
-        if watcher.table().map(|mut table| table.ledger(self.guard).has_a_purger = true).is_ok() {
-            watcher.purger.get_or_init(|| Purger::new(&watcher.monitor, purge));
-            self.enlist();
+        if watcher.table().map(|mut table| table.ledger(self.guard).is_purged = true).is_ok() {
+            watcher.start_helper().inspect(|helper| _ = helper.purge.set(purge));
         }
-    }
-
-    fn enlist(self) {
-        self.guard.watcher.purger.get().into_iter().flatten().for_each(Purger::enlist);
     }
 
     /// Watches `key` before this thread pins it. One that is only for on-demand paging needs no watch.
@@ -72,7 +67,9 @@ impl Subscriptions {
     /// Returns whether the entry may be cached.
     pub(crate) fn subscribe(self, key: Key) -> bool {
         let Ok(table) = &mut self.guard.watcher.drained() else { return false };
-        self.enlist();
+        if misses::are_any_listed() {
+            misses::note_pin(&self.guard.name, &(key.0..key.0.saturating_add(key.1)));
+        }
         let watch = table.find(self.guard, key).map(|(_, watch)| watch);
         let may_cache =
             watch.is_some_and(|it| !it.is_stale() && it.witnesses.contains(&this_thread()));

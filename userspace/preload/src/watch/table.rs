@@ -1,11 +1,12 @@
 //! Every watch of the process, and the drain that marks them.
 
-use super::{hook_log::Moment, Guard};
+use super::{changes::Origin, held::Held, hook_log::Moment, Guard};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 use std::{collections::VecDeque, ops::Range};
-use ummunotify::{Error, Monitor, Result, WatchOptions};
+use ummunotify::{Error, Monitor, Result};
+use ummunotify_stacks::report::Holder;
 
 /// What a cache names a registration by.
 pub(super) type Key = (usize, usize);
@@ -22,10 +23,12 @@ impl Id {
 
 pub(super) struct Watch {
     id: Id,
-    guard: &'static Guard,
+    pub(super) guard: &'static Guard,
     pub(super) key: Key,
     pub(super) range: Range<usize>,
-    began: Moment,
+    pub(super) began: Moment,
+    /// Whether its own pin is under way.
+    pub(super) is_pinning: bool,
     /// Whether the device has it. That ends with its first real event.
     is_armed: bool,
     /// Whether a pin has held its pages ever since some drain. Only then do the same frames prove
@@ -39,6 +42,8 @@ pub(super) struct Watch {
     pub(super) witnesses: SmallVec<[libc::pthread_t; 2]>,
     /// Whether it is in its ledger's `spares`.
     pub(super) is_a_spare: bool,
+    pub(super) origin: Option<Box<Origin>>,
+    pub(super) held: Option<Box<Held>>,
 }
 
 impl Watch {
@@ -55,8 +60,9 @@ pub(super) struct Ledger {
     pub(super) stale: Vec<Id>,
     /// Watches that have had no holder at some time, oldest first.
     pub(super) spares: VecDeque<Id>,
-    /// Whether the purger is to tell this cache.
-    pub(super) has_a_purger: bool,
+    /// Whether the helper is to tell this cache.
+    pub(super) is_purged: bool,
+    pub(super) is_of_windows: bool,
 }
 
 #[derive(Default)]
@@ -90,7 +96,6 @@ impl Table {
             id,
             guard,
             key,
-            range,
             began: guard.hooks.map_or(0, |hooks| hooks.now()),
             is_armed: false,
             is_held: false,
@@ -98,6 +103,10 @@ impl Table {
             holders: 1,
             witnesses: SmallVec::new(),
             is_a_spare: false,
+            is_pinning: false,
+            origin: guard.watcher.is_tracing.then(|| Origin::here(range.start)),
+            held: None,
+            range,
         });
         if let Some(old) = self.ledger(guard).by_key.insert(key, id) {
             self.forget(old);
@@ -111,8 +120,9 @@ impl Table {
         let Some(watch) = self.get(id).filter(|it| !it.is_armed && !it.is_stale()) else {
             return false;
         };
-        let (guard, once) = (watch.guard, WatchOptions::new().once().certain());
-        match guard.watcher.monitor.register_with(watch.range.clone(), id.0, once) {
+        let guard = watch.guard;
+        match guard.watcher.monitor.register_with(watch.range.clone(), id.0, guard.watcher.options)
+        {
             Ok(()) => {
                 watch.is_armed = true;
                 return true;
@@ -170,15 +180,13 @@ impl Table {
             watch.stale_at = Some(ledger.stale.len());
             ledger.stale.push(id);
             guard.close();
-            if let (true, Some(Some(purger))) = (ledger.has_a_purger, guard.watcher.purger.get()) {
-                purger.ring();
+            if let (true, Some(helper)) = (ledger.is_purged, guard.watcher.helper()) {
+                helper.ring();
             }
         }
     }
 
-    /// `pinned` is what this thread has just pinned. A pin fires a watch when it breaks
-    /// copy-on-write. That still ends the registration, since it cannot be told from a race, but it
-    /// is no change that the transport's hooks should have seen.
+    /// `pinned` is what this thread has just pinned.
     #[inline]
     pub(super) fn drain(&mut self, monitor: &Monitor, pinned: Range<usize>) -> Result<()> {
         if !monitor.changed() {
@@ -191,14 +199,10 @@ impl Table {
                 return;
             }
             watch.is_armed = !event.ended;
-            let is_sure = event.changed || (event.unmapped && event.exact);
-            let is_the_pin =
-                !event.unmapped && pinned.start < event.range.end && event.range.start < pinned.end;
-            if watch.holders > 0 && is_sure && !is_the_pin {
-                let Guard { hooks, counts, .. } = watch.guard;
-                let is_missed = hooks.is_some_and(|hooks| hooks.missed(&watch.range, watch.began));
-                counts.note_change(is_missed, event.unmapped);
+            if watch.guard.holder != Holder::Cache {
+                return self.judge_held(id, &event);
             }
+            self.judge(id, &event, &pinned);
             self.fire(id);
         })
     }

@@ -1,13 +1,13 @@
 //! What happened to one cache's registrations.
 
-use serde::Serialize;
+use crate::report::{Cache, State};
 use std::{
     fmt,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 /// The counts of one cache, under their names in the report.
-#[derive(Default, Serialize)]
+#[derive(Default)]
 pub struct Counts {
     watched: AtomicU64,
     /// Registrations that the device would not watch, and that were therefore not kept.
@@ -32,9 +32,29 @@ impl Counts {
         Self { reused: Some(0.into()), ..Self::default() }
     }
 
-    /// Counts a registration.
+    /// Counts a registration. The record of a process that is killed has the latest power of four.
+    #[inline]
     pub fn note_watch(&self, is_watched: bool) {
-        if is_watched { &self.watched } else { &self.refused }.fetch_add(1, Relaxed);
+        let count =
+            if is_watched { &self.watched } else { &self.refused }.fetch_add(1, Relaxed) + 1;
+        if count.is_power_of_two() && count.trailing_zeros() % 2 == 0 {
+            super::save();
+        }
+    }
+
+    pub(super) fn describe(&self, name: &str, state: State, reason: Option<&str>) -> Cache {
+        let read = |count: &AtomicU64| count.load(Relaxed);
+        Cache {
+            name: name.into(),
+            state,
+            reason: reason.map(Into::into),
+            watched: read(&self.watched),
+            refused: read(&self.refused),
+            changed: read(&self.changed),
+            missed: self.missed.as_ref().map(read),
+            missed_unmaps: self.missed_unmaps.as_ref().map(read),
+            reused: self.reused.as_ref().map(read),
+        }
     }
 
     /// Counts a change to a registration's pages.

@@ -1,29 +1,26 @@
 //! This process's place in its job, which decides whether it speaks.
 
-use super::output::{say, without_signals};
-use crate::environment::{LAUNCH, QUIET, REPORT};
-use nix::{
-    fcntl::{Flock, FlockArg},
-    unistd,
-};
-use std::{
-    env,
-    fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
-    path::{Path, PathBuf},
-};
+use super::{output::say, said};
+use crate::environment::{self, LAUNCH, QUIET, REPORT};
+use nix::unistd::{self, Pid};
+use std::{env, fs, path::PathBuf};
 
-/// The MPI launchers' come first, since mpirun can itself run inside one Slurm task.
-const RANKS: [&str; 5] =
-    ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID", "SLURM_PROCID"];
+/// Where we cannot see which launcher came last, the earlier of these counts.
+const RANKS: [&str; 6] =
+    ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID", "RANK"];
 
-/// How many of the things that a user's jobs have said are remembered on a node.
-const REMEMBERED: usize = 1024;
+const JOB_IDS: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"];
 
-pub(super) struct Job {
-    pub(super) rank: Option<u64>,
+/// What the launchers and the scheduler have told this process.
+pub struct Job {
+    /// The scheduler's name for the job.
+    pub id: Option<String>,
+    /// Slurm's for the step.
+    pub step: Option<String>,
+    /// As the innermost launcher counts.
+    pub rank: Option<u64>,
     pub(super) is_quiet: bool,
+    /// The pattern of the report's name.
     pub(super) report: Option<PathBuf>,
     /// Names the process that the launcher became, if there is one.
     launched: Option<String>,
@@ -31,20 +28,24 @@ pub(super) struct Job {
     name: String,
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// A process's number and its start time, which together are not used again.
-fn process_name(pid: unistd::Pid) -> String {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let start = stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(19));
-    format!("{pid}.{}", start.unwrap_or_default())
+/// The field of a process's `stat` that has this number in proc(5).
+fn stat_field(pid: Pid, number: usize) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit(") ").next()?.split(' ').nth(number - 3)?.parse().ok()
 }
 
-/// Names the calling process, and then its parent.
+/// A process's number and its start time, which together are not used again.
+fn process_name(pid: Pid) -> String {
+    format!("{pid}.{}", stat_field(pid, 22).unwrap_or_default())
+}
+
+/// Names the calling process.
 pub fn launch_mark() -> String {
-    format!("{} {}", process_name(unistd::getpid()), process_name(unistd::getppid()))
+    process_name(unistd::getpid())
 }
 
 /// Whether this is the process that the launcher became.
@@ -52,7 +53,7 @@ pub fn is_launched_process() -> bool {
     let (mark, me) = (variable(LAUNCH).unwrap_or_default(), unistd::getpid());
     // Most processes need not look into /proc to know that they are not.
     mark.split('.').next().and_then(|pid| pid.parse().ok()) == Some(me.as_raw())
-        && mark.split(' ').next() == Some(&process_name(me))
+        && mark == process_name(me)
 }
 
 /// Says something that is true of all the job's ranks, once for this node.
@@ -60,33 +61,53 @@ pub fn warn(message: &str) {
     Job::current().say_once(message, message);
 }
 
-pub(super) fn host() -> String {
+pub(crate) fn host() -> String {
     unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Adds `text` to the end of a file. The lock is for network file systems, where that is not atomic.
-pub fn append(path: &Path, text: &str) -> io::Result<()> {
-    let file = File::options().append(true).create(true).open(path)?;
-    match Flock::lock(file, FlockArg::LockExclusive) {
-        Ok(mut locked) => locked.write_all(text.as_bytes()),
-        Err((mut file, _)) => file.write_all(text.as_bytes()),
+/// The variable that holds our rank, its value, and the process that set it.
+///
+/// Launchers nest, and each passes the outer ones' variables on. So the one that counts is the first
+/// that we have and an ancestor has not.
+fn find_rank() -> Option<(&'static str, u64, Pid)> {
+    let is_torchrun = || variable("WORLD_SIZE").or_else(|| variable("LOCAL_RANK")).is_some();
+    let number = |value: &str| value.trim().parse().ok();
+    let ours = RANKS.into_iter().filter_map(|name| Some((name, number(&variable(name)?)?)));
+    let ours = Vec::from_iter(ours.filter(|&(name, _)| name != "RANK" || is_torchrun()));
+    let (&(first, rank), mut ancestor) = (ours.first()?, unistd::getppid());
+    while let Ok(theirs) = fs::read(format!("/proc/{ancestor}/environ")) {
+        let value = |name: &str| environment::find(theirs.split(|&it| it == 0), name.as_bytes());
+        let is_new = |&&(name, rank): &&(&str, u64)| {
+            value(name).and_then(|value| number(&String::from_utf8_lossy(value))) != Some(rank)
+        };
+        if let Some(&(name, rank)) = ours.iter().find(is_new) {
+            return Some((name, rank, ancestor));
+        }
+        ancestor = Pid::from_raw(stat_field(ancestor, 4).unwrap_or(0) as i32);
     }
+    Some((first, rank, ancestor))
 }
 
 impl Job {
-    pub(super) fn current() -> Self {
-        let mark = variable(LAUNCH);
-        let (launched, parent) = mark.as_ref().and_then(|mark| mark.split_once(' ')).unzip();
-        let step = variable("SLURM_JOB_ID").zip(variable("SLURM_STEP_ID"));
-        let step =
-            step.filter(|_| variable("PMI_FD").is_none()).map(|(job, step)| job + "." + &step);
-        let parent = || parent.map_or_else(|| process_name(unistd::getppid()), String::from);
+    /// Reads the environment, and that of the process's ancestors.
+    pub fn current() -> Self {
+        let (id, step) = (JOB_IDS.into_iter().find_map(variable), variable("SLURM_STEP_ID"));
+        let found = find_rank();
+        let name = found.map(|(source, _, launcher)| {
+            let is_pmix = source.starts_with("OMPI") || source.starts_with("PMIX");
+            let restarts = variable("SLURM_RESTART_COUNT").unwrap_or_default();
+            let step = || Some(format!("{}.{}.{restarts}", id.as_ref()?, step.as_ref()?));
+            let named = variable("PMIX_NAMESPACE").filter(|_| is_pmix).or_else(step);
+            named.unwrap_or_else(|| process_name(launcher))
+        });
         Self {
-            rank: RANKS.iter().find_map(|name| variable(name)?.trim().parse().ok()),
+            id,
+            step,
+            rank: found.map(|(_, rank, _)| rank),
             is_quiet: ummunotify::switch_from_environment(QUIET).unwrap_or(false),
             report: env::var_os(REPORT).filter(|path| !path.is_empty()).map(PathBuf::from),
-            launched: launched.map(String::from),
-            name: variable("PMIX_NAMESPACE").or(step).unwrap_or_else(parent),
+            launched: variable(LAUNCH),
+            name: name.unwrap_or_default(),
         }
     }
 
@@ -97,51 +118,21 @@ impl Job {
         }
     }
 
-    /// Says it, unless another rank of this job on this node has spoken of `topic`.
+    /// Says it, unless another rank of this run on this node has spoken of `topic`.
     pub(super) fn say_once(&self, topic: &str, message: &str) {
         match self.rank {
-            Some(_) => once(&format!("{topic} {}", self.name), || self.say(message)),
+            Some(rank) => said::once(&format!("{topic} {}", self.name), rank, || self.say(message)),
             None => self.say(message),
         }
     }
 
-    /// Whether no other process under this launcher has given a verdict. Asking counts as giving one.
-    pub(super) fn is_first_to_conclude(&self) -> bool {
-        let mut is_first = self.launched.is_none();
-        if let Some(launched) = self.launched.as_ref().filter(|_| self.rank.unwrap_or(0) == 0) {
-            once(&format!("verdict {launched}"), || is_first = true);
-        }
-        is_first
+    /// Remembers that something under this launcher has had a cache, for [`Self::had_findings`].
+    pub(super) fn note_findings(&self) {
+        self.launched.iter().for_each(|launched| said::once(launched, 0, || ()));
     }
-}
 
-/// Runs `action`, unless a process of this user on this node has already done so for `key`.
-///
-/// The others wait for it, or a rank that stops could get the job killed before anyone has said why.
-/// If the record cannot be kept, too many lines are better than none.
-fn once(key: &str, action: impl FnOnce()) {
-    let key = key.escape_default().to_string();
-    let Some(mut record) = open_record() else { return action() };
-    let mut text = String::new();
-    let _ = record.read_to_string(&mut text);
-    if text.lines().all(|line| line != key) {
-        action();
-        let lines = std::iter::once(&*key).chain(text.lines()).take(REMEMBERED);
-        let text = Vec::from_iter(lines).join("\n");
-        let write = || record.write_all_at(text.as_bytes(), 0);
-        let _ = without_signals(|| write().and_then(|()| record.set_len(text.len() as u64)));
+    /// Whether a worker has, or this process before an `exec`.
+    pub(super) fn had_findings(&self) -> bool {
+        self.launched.as_deref().is_some_and(said::is_known)
     }
-}
-
-fn open_record() -> Option<Flock<File>> {
-    let user = unistd::geteuid().as_raw();
-    let mut options = File::options();
-    options.read(true).write(true).create(true).mode(0o600);
-    options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    let file = options.open(format!("/dev/shm/ummunotify-said-{user}")).ok()?;
-    // Anyone can put a file there.
-    file.metadata()
-        .ok()
-        .filter(|file| file.is_file() && file.uid() == user && file.nlink() == 1)?;
-    Flock::lock(file, FlockArg::LockExclusive).ok()
 }

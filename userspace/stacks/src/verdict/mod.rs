@@ -5,39 +5,27 @@
 
 mod counts;
 pub mod job;
+mod journal;
+pub mod misses;
 mod output;
+mod said;
 
+use crate::report::{Gap, Holder, Record, State, Verdict};
 pub use counts::Counts;
-use job::Job;
-pub use output::{is_standard_error_intact, say};
-use serde::Serialize;
-use std::{fmt, process};
+pub use journal::{begin, now};
+use journal::{journal, Journal};
+pub use output::{is_an_escape, is_standard_error_intact, say, tame};
+use std::{fmt, process, sync::MutexGuard};
 use ummunotify::Policy;
 
-/// The exit status of a process that `--require` stops, and of the launcher's own failures.
+/// The exit status of a process that we stop, and of the launcher's own failures.
 pub const REFUSED: u8 = 125;
 
-/// How a cache ended up, from the best to the worst.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    /// It is on, and is told of each change.
-    Watched,
-    /// It is off, and ours is under `ibv_reg_mr`.
-    Replaced,
-    /// It is off, so each transfer pays for a registration.
-    Uncached,
-    /// It may be on, and we cannot keep it fresh.
-    Unknown,
-}
-
-#[derive(Serialize)]
 struct Finding {
     name: String,
     state: State,
     /// Why it is not watched. For the two worst states, this has the cure too.
     reason: Option<String>,
-    #[serde(flatten)]
     counts: &'static Counts,
 }
 
@@ -72,7 +60,13 @@ fn known(name: &str, state: State) -> Option<&'static Finding> {
 
 fn record(name: &str, state: State, reason: Option<&str>, counts: Counts) -> &'static Finding {
     let (name, reason, counts) = (name.into(), reason.map(Into::into), Box::leak(counts.into()));
-    &FINDINGS[FINDINGS.push((process::id(), Finding { name, state, reason, counts }))].1
+    let mut journal = journal();
+    if !has_findings() {
+        journal.job.note_findings();
+    }
+    let at = FINDINGS.push((process::id(), Finding { name, state, reason, counts }));
+    journal.save();
+    &FINDINGS[at].1
 }
 
 /// Reports a cache that we watch. Those of one name share their counts, which start as `counts`.
@@ -107,68 +101,85 @@ fn announce(name: &str, state: State, reason: &str) {
     }
     // Caches that are slow for one reason need only one line.
     let is_news = findings().all(|old| old.state != state || old.reason.as_deref() != Some(reason));
-    let (job, finding) = (Job::current(), record(name, state, Some(reason), Counts::default()));
+    let (finding, journal) = (record(name, state, Some(reason), Counts::default()), journal());
     if matches!(Policy::from_environment(), Ok(Policy::Required)) {
-        job.say_once("stop", &format!("{finding}. A fresh cache is required, so the job stops"));
-        report(&job);
-        // SAFETY: It has no preconditions. Exit handlers could wait for locks that our caller holds.
-        unsafe { libc::_exit(REFUSED.into()) }
+        let message = format!("{finding}. A fresh cache is required, so the job stops");
+        journal.job.say_once("stop", &message);
+        stop(journal);
     }
-    if !job.is_quiet && (is_news || state == State::Unknown) {
-        job.say_once(&finding.to_string(), &finding.to_string());
-        job.is_first_to_conclude();
+    if !journal.job.is_quiet && (is_news || state == State::Unknown) {
+        journal.job.say_once(&finding.to_string(), &finding.to_string());
     }
+}
+
+fn stop(mut journal: MutexGuard<'_, Journal>) -> ! {
+    journal.record.ended = Some(true);
+    journal.save();
+    // SAFETY: It has no preconditions. Exit handlers could wait for locks that our caller holds.
+    unsafe { libc::_exit(REFUSED.into()) }
+}
+
+/// Whether this process keeps a record.
+pub fn is_recording() -> bool {
+    journal().path.is_some()
+}
+
+#[cold]
+fn save() {
+    journal().save();
 }
 
 /// Gives the verdict of a process that is ending. If it has no findings, the caller must have proof
 /// that it pinned nothing.
 pub fn conclude() {
-    let job = Job::current();
-    report(&job);
-    if job.is_quiet || job.rank.is_some_and(|rank| rank != 0) {
+    let (mut journal, worst) = (journal(), findings().map(|finding| finding.state).max());
+    journal.record.ended = Some(true);
+    // A script that has started the real program leaves the word to that.
+    let is_a_wrapper = worst.is_none() && journal.job.had_findings();
+    if !(is_a_wrapper && journal.has_lost_its_line()) {
+        journal.save();
+    }
+    let job = &journal.job;
+    if is_a_wrapper || job.is_quiet || job.rank.is_some_and(|rank| rank != 0) {
         return;
     }
-    let is_first = job.is_first_to_conclude();
-    let worst = findings().map(|finding| finding.state).max();
     let good = || findings().filter(|finding| finding.state < State::Uncached);
     let mut listed = Vec::from_iter(good().filter(|finding| finding.counts.has_watched()));
     if listed.is_empty() && worst < Some(State::Uncached) {
         listed.extend(good());
     }
     if !listed.is_empty() {
-        let heading = if worst == Some(State::Unknown) { "apart from that" } else { "protected" };
+        let is_whole = worst != Some(State::Unknown) && !has_held_misses(&journal.record);
+        let heading = if is_whole { "protected" } else { "apart from that" };
         let listed = Vec::from_iter(listed.iter().map(ToString::to_string));
         job.say(&format!("{heading}: {}", listed.join("; ")));
-    } else if worst.is_none() && is_first {
-        // A script that has started the real program leaves the line to that.
+    } else if worst.is_none() {
         job.say("nothing to protect: this process registered no memory with an RDMA library");
     }
 }
 
-fn report(job: &Job) {
-    let Some(path) = &job.report else { return };
-    let worst = findings().map(|finding| finding.state).max();
-    let verdict = match worst {
-        Some(State::Unknown) => "not_protected",
-        Some(_) => "protected",
-        None => "nothing_to_protect",
+/// Whether a registration that we cannot refresh has gone stale.
+fn has_held_misses(record: &Record) -> bool {
+    record.misses.iter().any(|miss| miss.holder != Holder::Cache)
+}
+
+/// Brings the caches and the verdict of `record` up to date.
+fn describe(record: &mut Record) {
+    record.state = findings().map(|finding| finding.state).max();
+    record.verdict = match record.state {
+        _ if has_held_misses(record) => Verdict::NotProtected,
+        Some(State::Unknown) => Verdict::NotProtected,
+        Some(_) => Verdict::Protected,
+        None if record.ended == Some(true) => Verdict::NothingToProtect,
+        None => Verdict::Undecided,
     };
-    let (unknown, caches): (Vec<_>, Vec<_>) =
-        findings().partition(|finding| finding.state == State::Unknown);
-    let unknown = unknown.iter().map(|Finding { name, state, reason, .. }| {
-        serde_json::json!({ "name": name, "state": state, "reason": reason })
-    });
-    let line = serde_json::json!({
-        "verdict": verdict,
-        "state": worst,
-        "host": job::host(),
-        "pid": process::id(),
-        "rank": job.rank,
-        "program": std::env::current_exe().unwrap_or_default().to_string_lossy(),
-        "caches": caches,
-        "unprotected": Vec::from_iter(unknown),
-    });
-    if let Err(error) = output::without_signals(|| job::append(path, &format!("{line}\n"))) {
-        say(&format!("cannot write the report to {}: {error}", path.display()));
+    (record.caches, record.unprotected) = Default::default();
+    for Finding { name, state, reason, counts } in findings() {
+        if *state == State::Unknown {
+            let (name, reason) = (name.clone(), reason.clone().unwrap_or_default());
+            record.unprotected.push(Gap { name, state: Some(*state), reason });
+        } else {
+            record.caches.push(counts.describe(name, *state, reason.as_deref()));
+        }
     }
 }

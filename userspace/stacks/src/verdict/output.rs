@@ -26,11 +26,20 @@ pub fn is_standard_error_intact() -> bool {
     *FIRST.get_or_init(|| now) == now && now.is_some()
 }
 
-/// Prints one line with one write, so that the lines of a job's ranks do not mix. Paths and names
-/// come from outside, so their control characters are escaped.
+/// Whether a terminal would act on it, or reorder the text around it.
+pub fn is_an_escape(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Paths and names come from outside, so this spells out whatever [`is_an_escape`].
+pub fn tame(text: &str) -> String {
+    let spell = |c: char| if is_an_escape(c) { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
+}
+
+/// Prints one line with one write, so that the lines of a job's ranks do not mix.
 pub fn say(message: &str) {
-    let tame = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    let line = format!("ummunotify: {}\n", String::from_iter(message.chars().map(tame)));
+    let line = format!("ummunotify: {}\n", tame(message));
     let stream = io::stderr();
     let has_room = || poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], PATIENCE);
     if is_standard_error_intact() && has_room() != Ok(0) {

@@ -26,6 +26,10 @@ const FEATURES: u32 = uapi::FEATURE_REASONS
     | uapi::FEATURE_REPLACE
     | uapi::FEATURE_CLOSES;
 
+/// What it can do without.
+const WELCOME: u32 =
+    uapi::FEATURE_CERTAIN | uapi::FEATURE_CAUSE | uapi::FEATURE_SIGNAL | uapi::FEATURE_IDENTIFY;
+
 /// What a call gives if the descriptor is no longer the device's.
 pub(super) const LOST: Errno = Errno::ESTALE;
 
@@ -42,6 +46,8 @@ pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()>;
     fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()>;
     fn unregister(&self, cookie: u64) -> nix::Result<()>;
+    /// Fills in the ids of at most 512 pages.
+    fn identify(&self, start: usize, ids: &mut [u32]) -> nix::Result<()>;
     /// Returns how many events it filled in, or `EAGAIN`.
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize>;
 }
@@ -53,6 +59,7 @@ mod ioctl {
     ioctl_sys::ioctl!(bad write register with uapi::REGISTER_REGION; uapi::RegisterIoctl);
     ioctl_sys::ioctl!(bad write replace with uapi::REPLACE_REGION; uapi::ReplaceIoctl);
     ioctl_sys::ioctl!(bad write unregister with uapi::UNREGISTER_REGION; u64);
+    ioctl_sys::ioctl!(bad write identify with uapi::IDENTIFY_PAGES; uapi::IdentifyIoctl);
 }
 
 /// The real device.
@@ -74,7 +81,7 @@ impl Kernel {
             Some(libc::ENOSPC) => Error::TooManyMonitors,
             _ => Error::os("open /dev/ummunotify", error),
         })?;
-        let mut features = FEATURES | uapi::FEATURE_CERTAIN;
+        let mut features = FEATURES | WELCOME;
         // SAFETY: The ioctl reads and writes one `u32`.
         Errno::result(unsafe { ioctl::exchange_features(file.as_raw_fd(), &mut features) })
             .map_err(|errno| Error::os("exchange features with /dev/ummunotify", errno))?;
@@ -160,6 +167,13 @@ unsafe impl Device for Kernel {
     fn unregister(&self, cookie: u64) -> nix::Result<()> {
         // SAFETY: The ioctl reads one `u64`.
         Errno::result(unsafe { ioctl::unregister(self.fd()?, &cookie) }).map(drop)
+    }
+
+    fn identify(&self, start: usize, ids: &mut [u32]) -> nix::Result<()> {
+        let (start, pages, ids) = (start as u64, ids.len() as u64, ids.as_mut_ptr() as u64);
+        let request = uapi::IdentifyIoctl { start, pages, ids };
+        // SAFETY: The ioctl reads one such structure, and writes that many ids.
+        Errno::result(unsafe { ioctl::identify(self.fd()?, &request) }).map(drop)
     }
 
     fn read(&self, events: &mut [uapi::Event]) -> nix::Result<usize> {

@@ -2,8 +2,10 @@
 
 mod backlog;
 pub(crate) mod device;
+mod event;
 mod options;
 
+pub use event::{Cause, Event};
 pub use options::WatchOptions;
 
 use crate::{
@@ -25,47 +27,6 @@ use std::{
     sync::Arc,
 };
 use ummunotify_uapi as uapi;
-
-/// Says that pages of a registered range may have changed.
-///
-/// An event for pages that stayed put is possible. A change without an event is not.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Event {
-    /// The cookie that the range was registered under.
-    pub cookie: u64,
-    /// The part that changed, or the whole range if `exact` is false.
-    pub range: Range<usize>,
-    /// Whether there was just one change, which `range` describes.
-    pub exact: bool,
-    /// Whether a mapping was removed.
-    pub unmapped: bool,
-    /// Whether pages changed in any other way.
-    pub replaced: bool,
-    /// Whether the watch was made with [`WatchOptions::once`], and ends with this event.
-    pub ended: bool,
-    /// Whether a [`WatchOptions::certain`] range has the same pages as before. Its watch goes on.
-    ///
-    /// A pin may stay only if [`Monitor::changed`] has been false since that pin was made.
-    pub kept: bool,
-    /// Whether such a range is known to have other pages now. With neither, assume that it has.
-    pub changed: bool,
-}
-
-impl Event {
-    fn new(raw: uapi::Event) -> Self {
-        Self {
-            cookie: raw.user_cookie_counter,
-            range: raw.hint_start as usize..raw.hint_end as usize,
-            exact: raw.flags & uapi::EVENT_FLAG_HINT != 0,
-            unmapped: raw.flags & uapi::EVENT_FLAG_UNMAPPED != 0,
-            replaced: raw.flags & uapi::EVENT_FLAG_REPLACED != 0,
-            ended: raw.flags & uapi::EVENT_FLAG_ENDED != 0,
-            kept: raw.flags & uapi::EVENT_FLAG_KEPT != 0,
-            changed: raw.flags & uapi::EVENT_FLAG_CHANGED != 0,
-        }
-    }
-}
 
 fn failure(action: &'static str, errno: Errno) -> Error {
     if errno == device::LOST {
@@ -217,6 +178,29 @@ impl Monitor {
             Err(errno) => return Err(failure("stop watching a range", errno)),
         }
         Ok(())
+    }
+
+    /// Fills `ids` with a number for each page from `start`, which must be aligned, or with 0 where
+    /// there is none. While a pin holds a page, its number changes only if another takes its place.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OldDriver`] if the module cannot tell, and [`Error::Forked`].
+    pub fn identify_pages(&self, start: usize, ids: &mut [u32]) -> Result<()> {
+        const BATCH: usize = 512;
+        self.check_process()?;
+        let starts = (start..).step_by(BATCH * crate::memory::page_size());
+        ids.chunks_mut(BATCH).zip(starts).try_for_each(|(ids, start)| {
+            self.device.identify(start, ids).map_err(|errno| match errno {
+                Errno::ENOTTY => Error::OldDriver,
+                _ => failure("identify pages", errno),
+            })
+        })
+    }
+
+    /// Whether the module has what [`WatchOptions::signalling`] asks for.
+    pub fn can_signal(&self) -> bool {
+        self.known_flags & uapi::FEATURE_SIGNAL != 0
     }
 
     /// Whether there is an event whose callback has not yet returned, on any thread.

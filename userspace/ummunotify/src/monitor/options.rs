@@ -41,6 +41,19 @@ impl WatchOptions {
         Self { flags: self.flags | uapi::REGISTER_FLAG_CERTAIN, ..self }
     }
 
+    /// Has its events tell their [`cause`](crate::Event::cause), if the module can.
+    #[must_use]
+    pub fn with_cause(self) -> Self {
+        Self { flags: self.flags | uapi::REGISTER_FLAG_CAUSE, ..self }
+    }
+
+    /// The same, and a thread of this process that causes one gets `SIGURG` as its call returns. A
+    /// handler can then take a stack trace for the event's [`thread`](crate::Event::thread).
+    #[must_use]
+    pub fn signalling(self) -> Self {
+        Self { flags: self.flags | uapi::REGISTER_FLAG_SIGNAL, ..self }
+    }
+
     /// Also deregisters `cookie`, if it is registered, and whether or not the new watch is made.
     /// That takes one system call for both.
     #[must_use]

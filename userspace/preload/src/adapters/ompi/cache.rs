@@ -1,6 +1,10 @@
 //! One `grdma` cache, with a watch around each registration's life.
 
-use super::{ffi::*, shortcuts::{self, Traverse}, turns::Turns};
+use super::{
+    ffi::*,
+    shortcuts::{self, Traverse},
+    turns::Turns,
+};
 use crate::{
     adapters::registry::{Record, Registry},
     host::{politely, Caller},
@@ -121,7 +125,8 @@ impl Cache {
     /// Runs `work` while no invalidation of ours can. A forked child has none, and may find the
     /// lock held.
     fn beside_other_threads<R>(&self, opal: &Opal, work: impl FnOnce() -> R) -> R {
-        let needs_turn = opal.library.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
+        let needs_turn =
+            opal.library.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
         let _turn = needs_turn.then(|| TURNS.share());
         work()
     }
@@ -177,7 +182,7 @@ unsafe extern "C" fn register_mem(
     // SAFETY: We pass on what grdma gave us, with the user's own data.
     let pin = || unsafe { (resources.register_mem)(resources.data, start, len, registration) };
     let range = start..start.saturating_add(len);
-    guard.around_pin(registration.addr(), range, pin, |status| status == SUCCESS)
+    guard.around_pin(registration.addr(), range, pin, |&status| status == SUCCESS)
 }
 
 /// # Safety
@@ -206,10 +211,12 @@ unsafe extern "C" fn get(
     // SAFETY: This is such a method.
     let opal = unsafe { opal() };
     let next = match CACHES.recent(module.addr()) {
-        Some(cache) if cache.gate.is_open() => match opal.library.has_threads.load(Ordering::Relaxed) {
-            true => get_in_turn,
-            false => opal.methods.get,
-        },
+        Some(cache) if cache.gate.is_open() => {
+            match opal.library.has_threads.load(Ordering::Relaxed) {
+                true => get_in_turn,
+                false => opal.methods.get,
+            }
+        }
         _ => get_carefully,
     };
     // SAFETY: We pass on what our caller gave us.
@@ -261,8 +268,11 @@ unsafe extern "C" fn get_carefully(
 unsafe extern "C" fn put(module: *mut Module, registration: Registration) -> c_int {
     // SAFETY: This is such a method.
     let opal = unsafe { opal() };
-    let next =
-        if opal.library.has_threads.load(Ordering::Relaxed) { put_in_turn } else { opal.methods.put };
+    let next = if opal.library.has_threads.load(Ordering::Relaxed) {
+        put_in_turn
+    } else {
+        opal.methods.put
+    };
     // SAFETY: We pass on what our caller gave us.
     unsafe { next(module, registration) }
 }

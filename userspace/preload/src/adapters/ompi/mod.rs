@@ -107,7 +107,8 @@ impl Opal {
         if Cache::has_wrapped(&real) {
             return create(resources);
         }
-        let watched = Cache::create(&self.name, real, library.clone(), |mut ours| create(&mut ours));
+        let watched =
+            Cache::create(&self.name, real, library.clone(), |mut ours| create(&mut ours));
         watched.unwrap_or_else(|(module, reason)| {
             politely(|| verdict::unknown(&self.name, &reason));
             module

@@ -167,7 +167,7 @@ unsafe extern "C" fn mem_reg(
     let Some(guard) = cache.guard else { return pin() };
     // SAFETY: UCX has filled in the region's addresses.
     let range = unsafe { (*region).start..(*region).end };
-    guard.around_pin(region.addr(), range, pin, |status| status == OK)
+    guard.around_pin(region.addr(), range, pin, |&status| status == OK)
 }
 
 /// # Safety

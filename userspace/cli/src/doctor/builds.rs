@@ -3,13 +3,14 @@
 use libloading::os::unix::{Library, RTLD_LAZY};
 use serde::{Deserialize, Serialize};
 use std::{
+    collections::BTreeSet,
     ffi::{c_char, c_int, c_void, CStr, OsStr},
     fmt,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 use ummunotify_selftest::child::isolated;
-use ummunotify_stacks::{libfabric_version, LIBFABRIC, OPEN_MPI, UCX};
+use ummunotify_stacks::{libfabric_version, Stack, LIBFABRIC, OPEN_MPI, UCX};
 
 const LIBRARIES: [&str; 6] = [
     "libmpi.so.40",
@@ -48,6 +49,32 @@ pub fn find() -> Vec<Build> {
         builds.extend(build.filter(|new| builds.iter().all(|old| old.path != new.path)));
     }
     builds
+}
+
+/// The paths of the MPI libraries among those.
+pub fn mpis_of_this_shell() -> BTreeSet<PathBuf> {
+    find().into_iter().filter(|it| it.path.contains("/libmpi")).map(|it| it.path.into()).collect()
+}
+
+/// The version of the copy of `stack` whose own library is at `path`.
+pub fn version_of(stack: &Stack, path: &Path) -> Option<String> {
+    let ask = || {
+        if *stack == OPEN_MPI {
+            // SAFETY: We are in a child that only asks for the version, which is an array of text.
+            return unsafe {
+                let library = Library::open(Some(path), RTLD_LAZY).ok()?;
+                let text = *library.get::<*const c_char>(b"opal_version_string").ok()?;
+                Some(CStr::from_ptr(text).to_string_lossy().into_owned())
+            };
+        }
+        // Of UCX's libraries, only libucp tells its version.
+        let prefix = if *stack == UCX { OsStr::new("libucp") } else { path.file_name()? };
+        let beside = std::fs::read_dir(path.parent()?).ok()?.flatten();
+        let tellers =
+            beside.filter(|entry| entry.file_name().as_bytes().starts_with(prefix.as_bytes()));
+        tellers.into_iter().find_map(|entry| Some(examine(&entry.path())?.version))
+    };
+    isolated(|| Ok(ask())).ok().flatten()
 }
 
 fn examine(candidate: &Path) -> Option<Build> {

@@ -1,9 +1,12 @@
 //! `ummunotify doctor`
 
-use crate::{kernel, stacks};
+mod builds;
+mod program;
+
+use crate::kernel;
 use nix::sys::resource::{getrlimit, Resource, RLIM_INFINITY};
 use serde::Serialize;
-use std::{fmt, fs, os::fd::AsRawFd, os::unix::fs::MetadataExt};
+use std::{ffi::OsStr, fmt, fs, os::fd::AsRawFd, os::unix::fs::MetadataExt};
 use ummunotify::{Error, Monitor, Policy, DEVICE_PATH};
 use ummunotify_stacks::series_of;
 
@@ -51,10 +54,12 @@ struct Check {
 pub struct Report {
     pub healthy: bool,
     checks: Vec<Check>,
-    stacks: Vec<stacks::Build>,
+    /// It is empty if a program was named.
+    stacks: Vec<builds::Build>,
+    program: Option<program::Program>,
 }
 
-pub fn examine() -> Report {
+pub fn examine(program: Option<&OsStr>) -> Result<Report, String> {
     let (release, monitor) = (kernel::release(), Monitor::open());
     // A container can have the device, and no view of /sys.
     let loaded = monitor.is_ok() || kernel::module_is_loaded();
@@ -73,8 +78,12 @@ pub fn examine() -> Report {
         ("io_uring", check_io_uring()),
     ];
     let checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
-    let healthy = checks.iter().all(|check| check.finding.status != Verdict::Fail);
-    Report { healthy, checks, stacks: stacks::find() }
+    let no_device = monitor.err().map(|error| format!("on this node, {error}"));
+    let program = program.map(|name| program::examine(name, no_device)).transpose()?;
+    let healthy = checks.iter().all(|check| check.finding.status != Verdict::Fail)
+        && program.as_ref().is_none_or(program::Program::can_start);
+    let stacks = if program.is_none() { builds::find() } else { Vec::new() };
+    Ok(Report { healthy, checks, stacks, program })
 }
 
 fn check_kernel(release: &str, loaded: bool) -> Finding {
@@ -230,6 +239,7 @@ impl fmt::Display for Report {
                 writeln!(f, "{:17} cure: {cure}", "")?;
             }
         }
-        self.stacks.iter().try_for_each(|build| build.fmt(f))
+        self.stacks.iter().try_for_each(|build| build.fmt(f))?;
+        self.program.iter().try_for_each(|program| program.fmt(f))
     }
 }

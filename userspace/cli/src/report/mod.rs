@@ -1,0 +1,35 @@
+//! `ummunotify report`: sums up the records of a job.
+
+mod read;
+mod summary;
+mod symbols;
+mod text;
+
+use std::path::PathBuf;
+pub use summary::Summary;
+use ummunotify_stacks::verdict::say;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Exit with 1 if any change was missed, or if a line cannot be used
+    #[arg(long)]
+    fail_on_miss: bool,
+    /// Show every buffer, and every frame of each stack trace
+    #[arg(long)]
+    all: bool,
+    /// The files that `run --report` wrote, or - for standard input
+    #[arg(required = true, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    files: Vec<PathBuf>,
+}
+
+/// Also returns whether the command has succeeded.
+pub fn sum_up(options: &Options) -> Result<(Summary, bool), String> {
+    let (records, unusable) = read::all(&options.files)?;
+    unusable.iter().for_each(|line| say(&line.to_string()));
+    if records.is_empty() {
+        return Err("there is no record in that: pass what `ummunotify run --report` wrote".into());
+    }
+    let summary = Summary::new(&records, unusable, options.all);
+    let has_failed = options.fail_on_miss && (summary.missed > 0 || !summary.unusable.is_empty());
+    Ok((summary, !has_failed))
+}

@@ -1,0 +1,167 @@
+//! Watches an unknown transport's registrations, and looks at the work that it posts with them.
+//!
+//! `ibv_post_send` and its kin are inline, and call through tables in the device's context or in the
+//! queue. We put functions of ours there, which jump straight on while nothing is suspect.
+
+use super::{ffi::*, Request};
+use crate::{
+    host::{keeps_caches, politely},
+    watch::{Guard, Watcher},
+};
+use std::{
+    iter::successors,
+    mem::transmute,
+    ptr::NonNull,
+    slice,
+    sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
+};
+use ummunotify_stacks::report::Holder;
+
+/// The two words of the guard's gate. Until there is one, they say that it is open.
+static GATE: [AtomicPtr<AtomicU64>; 2] = {
+    static WORDS: [AtomicU64; 2] = [AtomicU64::new(0), AtomicU64::new(1)];
+    [
+        AtomicPtr::new((&raw const WORDS[0]).cast_mut()),
+        AtomicPtr::new((&raw const WORDS[1]).cast_mut()),
+    ]
+};
+
+/// Each function takes at most four words, and returns at most one.
+type Post = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
+
+const SEND: usize = 0;
+const RECEIVE: usize = 1;
+const SET_ONE: usize = 2;
+const SET_LIST: usize = 3;
+
+/// The drivers' own functions, for each of those kinds. A driver has a few of each.
+static REAL: [[AtomicUsize; 8]; 4] = [const { [const { AtomicUsize::new(0) }; 8] }; 4];
+
+/// # Safety
+///
+/// As for the driver's function that it stands in for.
+unsafe extern "C" fn post<const KIND: usize, const AT: usize>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+) -> usize {
+    // SAFETY: Both words are never freed. The slot was filled before we took that function's place,
+    // and we pass on what our caller gave us.
+    unsafe {
+        let [counter, clean_at] = GATE.each_ref().map(|word| &*word.load(Relaxed));
+        if counter.load(Relaxed).wrapping_add(1) != clean_at.load(Acquire) {
+            return post_carefully(a, b, c, d, KIND, AT);
+        }
+        transmute::<usize, Post>(REAL[KIND][AT].load(Relaxed))(a, b, c, d)
+    }
+}
+
+/// # Safety
+///
+/// As for [`post`].
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_carefully(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    kind: usize,
+    at: usize,
+) -> usize {
+    let look = |guard: &Guard| {
+        // SAFETY: Every kind of queue starts with its context.
+        let context = unsafe { *(a as *const usize) };
+        let check = |piece: &Sge| {
+            let key = (context, piece.lkey as usize);
+            guard.note_post(key, piece.address, piece.len as usize, !keeps_caches());
+        };
+        // SAFETY: The driver is about to read the same requests and lists.
+        unsafe {
+            let list = |first: *const Sge, count: usize| match count {
+                0 => &[][..],
+                _ => slice::from_raw_parts(first, count),
+            };
+            match kind {
+                SET_ONE => check(&Sge { address: c, len: d as u32, lkey: b as u32 }),
+                SET_LIST => list(c as _, b).iter().for_each(check),
+                _ => successors(NonNull::new(b as *mut WorkRequest), |it| {
+                    NonNull::new(it.as_ref().next)
+                })
+                // The CPU copies the bytes of an inline send.
+                .filter(|it| {
+                    kind != SEND || it.byte_add(SEND_FLAGS).cast::<u32>().read() & SEND_INLINE == 0
+                })
+                .flat_map(|it| list(it.as_ref().list, it.as_ref().count.max(0) as usize))
+                .for_each(check),
+            }
+        }
+    };
+    politely(|| guard().filter(|guard| !guard.is_fresh()).map(look));
+    // SAFETY: As in `post`.
+    unsafe { transmute::<usize, Post>(REAL[kind][at].load(Relaxed))(a, b, c, d) }
+}
+
+/// Puts a function of ours in `place`, unless one is there.
+fn stand_in<const KIND: usize>(place: &AtomicUsize) {
+    let ours: [Post; 8] = [
+        post::<KIND, 0>,
+        post::<KIND, 1>,
+        post::<KIND, 2>,
+        post::<KIND, 3>,
+        post::<KIND, 4>,
+        post::<KIND, 5>,
+        post::<KIND, 6>,
+        post::<KIND, 7>,
+    ];
+    let real = place.load(Acquire);
+    if real == 0 || ours.iter().any(|&ours| ours as usize == real) {
+        return;
+    }
+    let takes = |slot: &AtomicUsize| {
+        slot.compare_exchange(0, real, Relaxed, Relaxed).unwrap_or_else(|old| old ^ real) == 0
+    };
+    if let Some(at) = REAL[KIND].iter().position(takes) {
+        place.store(ours[at] as usize, Release);
+    }
+}
+
+fn guard() -> Option<&'static Guard> {
+    Watcher::get()?.holder(Holder::Transport)
+}
+
+/// Watches a registration that the unknown transport `name` has just made.
+pub(super) fn hold(name: &'static str, request: &Request, mr: &Mr) {
+    let Some(guard) = Guard::for_holder(Holder::Transport) else { return };
+    let words = guard.gate.words().map(|word| std::ptr::from_ref(word).cast_mut());
+    GATE.iter().zip(words).for_each(|(to, from)| to.store(from, Release));
+    // SAFETY: The registration's context is open.
+    let context = unsafe { &*mr.context };
+    stand_in::<SEND>(&context.post_send);
+    stand_in::<RECEIVE>(&context.post_recv);
+    stand_in::<RECEIVE>(&context.post_srq_recv);
+    let iova = if request.access & ZERO_BASED == 0 { request.iova } else { 0 };
+    guard.hold(mr.key(), name, request.range(), Some(iova));
+}
+
+/// Whether [`let_go`] could have anything to do.
+#[inline]
+pub(super) fn are_any_held() -> bool {
+    guard().is_some()
+}
+
+/// Ends the watch of a registration that is about to end, or to change.
+pub(super) fn let_go(mr: &Mr) {
+    guard().inspect(|guard| guard.let_go(mr.key()));
+}
+
+pub(super) fn let_all_go(context: usize) {
+    guard().inspect(|guard| guard.let_all_go(context));
+}
+
+/// Looks at the work that is built with `ibv_wr_set_sge`, too.
+pub(super) fn look_into(queue: &QueueEx) {
+    stand_in::<SET_ONE>(&queue.set_sge);
+    stand_in::<SET_LIST>(&queue.set_sge_list);
+}
