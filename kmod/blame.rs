@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who caused a region's hits, for a region that asks. It is kept as the bits of its event's flags.
+//! Who caused a region's strikes, for a region that asks. It is kept as the bits of its event's flags.
 //!
 //! It never names another process: that is only "another".
 
@@ -22,7 +22,7 @@ impl Blame {
         Self(cause << EVENT_CAUSE_SHIFT)
     }
 
-    /// Blames the calling task for a hit at `address`, and signals it if `may_signal`.
+    /// Blames the calling task for a strike at `address`, and signals it if `may_signal`.
     #[inline(never)]
     pub(crate) fn of(tables: Tables<'_>, reason: Reason, address: usize, may_signal: bool) -> Self {
         if sys::is_housekeeping() {
@@ -45,7 +45,7 @@ impl Blame {
         }
     }
 
-    /// The blame for both hits. The kernel cannot move a pinned page, so it yields to anyone.
+    /// The blame for both strikes. The kernel cannot move a pinned page, so it yields to anyone.
     pub(crate) fn and(self, next: Self) -> Self {
         match (self, next) {
             (only, Self::NOBODY) | (Self::NOBODY, only) => only,

@@ -2,7 +2,7 @@
 
 //! Tells whether an invalidation has really changed a region's pages.
 //!
-//! The kernel announces far more than it changes. So for a region that asks, a hit first takes
+//! The kernel announces far more than it changes. So for a region that asks, a strike first takes
 //! [`Notes`] of the frames that it threatens, and the owner's `read` compares them once the
 //! invalidation is over. A pin keeps its frames from being reused, so the same frames are the same
 //! pages. Whatever cannot be noted or compared counts as changed.
@@ -50,7 +50,7 @@ impl Run {
     }
 }
 
-/// The frames that some of a region's chunks had before they were first hit. There are two runs,
+/// The frames that some of a region's chunks had before they were first struck. There are two runs,
 /// since a buffer has a neighbour at each end.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Notes {

@@ -35,7 +35,7 @@ pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
     }
 }
 
-/// How a hit that removes no mapping may harm a pin.
+/// How a strike that removes no mapping may harm a pin.
 #[derive(Clone, Copy)]
 pub(crate) enum Threat {
     /// By putting other frames there.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The invalidations that hit too many regions to mark at once, and that the reader must finish.
+//! The invalidations that strike too many regions to mark at once, and that the reader must finish.
 //!
 //! It has a fixed size, since the notifier cannot allocate. When it is full, the newest note grows
 //! to cover the next invalidation too. That may add events, and can never lose one.

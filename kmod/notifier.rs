@@ -40,7 +40,7 @@ impl Watcher {
         let Invalidation { key, span, kind } = *invalidation;
         // Nearly all are unmaps, and their copy of this code has no decisions left in it.
         if let Kind::Unmap = kind {
-            return self.hit_plainly(invalidation, Reason::Unmapped, tables);
+            return self.strike_plainly(invalidation, Reason::Unmapped, tables);
         }
         self.start_other(key, span, kind, tables);
     }
@@ -52,30 +52,30 @@ impl Watcher {
             return self.count(Tally::Filtered);
         };
         if self.takes_notes.load(Relaxed) || tables.are_foreign() {
-            return self.hit_with_care(key, span, kind, tables);
+            return self.strike_with_care(key, span, kind, tables);
         }
-        self.hit_plainly(&invalidation, reason, tables);
+        self.strike_plainly(&invalidation, reason, tables);
     }
 
     #[inline(always)]
-    fn hit_plainly(&self, invalidation: &Invalidation, reason: Reason, tables: Tables<'_>) {
+    fn strike_plainly(&self, invalidation: &Invalidation, reason: Reason, tables: Tables<'_>) {
         let span = invalidation.span;
         let mark = |whole, region: &mut Region| {
             let part = span.clip(whole);
-            region.hit(reason, part);
+            region.strike(reason, part);
             region.accuse(tables, reason, part);
         };
-        self.hit(invalidation, reason, self.limits.hit_marks, mark);
+        self.strike(invalidation, reason, self.limits.strike_marks, mark);
     }
 
     /// Takes notes for certain regions, and keeps to the budget for another process's work.
     #[inline(never)]
-    fn hit_with_care(&self, key: usize, span: Span, kind: Kind, tables: Tables<'_>) {
+    fn strike_with_care(&self, key: usize, span: Span, kind: Kind, tables: Tables<'_>) {
         let invalidation = &Invalidation { key, span, kind };
         let reason = filter::reason(invalidation).unwrap_or(Reason::Replaced);
         let is_foreign = tables.are_foreign();
         let Limits {
-            hit_marks,
+            strike_marks,
             free_marks,
             noted_pages,
             foreign_work,
@@ -95,7 +95,7 @@ impl Watcher {
         let (most, pages) = if is_overworked {
             (free_marks, 0)
         } else {
-            (hit_marks, noted_pages)
+            (strike_marks, noted_pages)
         };
 
         let (threat, mut marks) = (filter::threat(kind), 0usize);
@@ -103,11 +103,11 @@ impl Watcher {
             tables,
             pages_left: pages,
         };
-        self.hit(invalidation, reason, most, |whole, region| {
+        self.strike(invalidation, reason, most, |whole, region| {
             marks = marks.wrapping_add(1);
             region.accuse(tables, reason, span.clip(whole));
             match reason {
-                Reason::Unmapped => region.hit(reason, span.clip(whole)),
+                Reason::Unmapped => region.strike(reason, span.clip(whole)),
                 Reason::Replaced => region.threaten(whole, span.clip(whole), threat, &mut witness),
             }
         });
@@ -120,7 +120,7 @@ impl Watcher {
 
     /// Calls `mark` for at most `most` of the regions that it overlaps, and logs the rest.
     #[inline(always)]
-    fn hit(
+    fn strike(
         &self,
         invalidation: &Invalidation,
         reason: Reason,
@@ -133,7 +133,7 @@ impl Watcher {
         if filter::will_end(invalidation) {
             state.in_flight.start(&self.solo, invalidation.key, span);
         }
-        let outcome = state.regions.hit(span, reason, most, &self.outlet, mark);
+        let outcome = state.regions.strike(span, reason, most, &self.outlet, mark);
         drop(guard);
         if outcome != Outcome::Missed {
             self.announce(reason, outcome);
@@ -154,7 +154,7 @@ impl Watcher {
         }
     }
 
-    /// Takes every region for hit, and so needs to hear no more. It does that if it `must`, or if
+    /// Takes every region for struck, and so needs to hear no more. It does that if it `must`, or if
     /// its log is full. Returns whether it has.
     #[cold]
     fn go_deaf(&self, must: bool) -> bool {
@@ -164,7 +164,7 @@ impl Watcher {
             return false;
         };
         state.is_deaf = true;
-        let outcome = state.regions.hit_everything(&self.outlet);
+        let outcome = state.regions.strike_everything(&self.outlet);
         drop((state, subscription));
         // The ends of those that are under way may now be lost.
         self.ended.wake_all();

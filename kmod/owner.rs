@@ -27,7 +27,7 @@ const FEATURES: u32 = uapi::FEATURE_REASONS
     | uapi::FEATURE_SIGNAL
     | uapi::FEATURE_IDENTIFY;
 
-/// A region that is hit during this many comparisons in a row gets its event without one.
+/// A region that is struck during this many comparisons in a row gets its event without one.
 const MOST_CHECKS: u8 = 4;
 
 /// How far one `read` has come.

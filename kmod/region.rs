@@ -19,20 +19,20 @@ const BLAME: u8 = uapi::REGISTER_FLAG_CAUSE as u8 | SIGNAL;
 
 /// `hint` holds [`Notes`].
 const NOTED: u8 = 1 << 0;
-/// A hit was a [`Threat::ToHugetlb`].
+/// A strike was a [`Threat::ToHugetlb`].
 const PROTECTED: u8 = 1 << 1;
-/// The notes do not cover every hit.
+/// The notes do not cover every strike.
 const INCOMPLETE: u8 = 1 << 2;
-/// There has been no hit since a `read` began to compare them.
+/// There has been no strike since a `read` began to compare them.
 const CHECKING: u8 = 1 << 3;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Region {
-    /// The part that was hit, if `is_exact`.
+    /// The part that was struck, if `is_exact`.
     hint: Span,
-    /// Whether there was just one hit since the last read, and we know its place.
+    /// Whether there was just one strike since the last read, and we know its place.
     is_exact: bool,
-    /// [`Reason`] bits of those hits. None are set in a quiet region.
+    /// [`Reason`] bits of those strikes. None are set in a quiet region.
     reasons: u8,
     /// What is known of them, in the four bits above. It counts only in a certain region.
     doubts: u8,
@@ -49,7 +49,7 @@ impl Region {
         }
     }
 
-    /// Blames the calling task for the hit of `part` that it is making, if the region asks for that.
+    /// Blames the calling task for the strike of `part` that it is making, if the region asks for that.
     #[inline]
     pub(crate) fn accuse(&mut self, tables: Tables<'_>, reason: Reason, part: Span) {
         if self.flags & BLAME != 0 {
@@ -58,18 +58,18 @@ impl Region {
         }
     }
 
-    /// Adds a hit of exactly `part`, and takes no notes.
+    /// Adds a strike of exactly `part`, and takes no notes.
     #[inline]
-    pub(crate) fn hit(&mut self, reason: Reason, part: Span) {
+    pub(crate) fn strike(&mut self, reason: Reason, part: Span) {
         (self.is_exact, self.hint) = (self.reasons == 0, part);
         self.reasons |= reason as u8;
     }
 
-    /// Adds a hit of `part` of `whole` that may leave its pages as they are.
+    /// Adds a strike of `part` of `whole` that may leave its pages as they are.
     #[inline]
     pub(crate) fn threaten(&mut self, whole: Span, part: Span, how: Threat, by: &mut Witness<'_>) {
         if self.flags & CERTAIN == 0 || self.reasons & Reason::Unmapped as u8 != 0 {
-            return self.hit(Reason::Replaced, part);
+            return self.strike(Reason::Replaced, part);
         }
         self.take_notes(whole, part, how, by);
     }
@@ -94,17 +94,17 @@ impl Region {
         Notes::unpacked(self.hint)
     }
 
-    /// Adds hits with these reasons, of which nothing else is known.
-    pub(crate) fn hit_somewhere(&mut self, reasons: u8) {
+    /// Adds strikes with these reasons, of which nothing else is known.
+    pub(crate) fn strike_somewhere(&mut self, reasons: u8) {
         self.is_exact = false;
         self.reasons |= reasons;
         self.doubts |= INCOMPLETE;
         self.blame = Blame::UNKNOWN;
     }
 
-    /// Adds the hits of an event that was taken, and could not be delivered.
+    /// Adds the strikes of an event that was taken, and could not be delivered.
     pub(crate) fn restore(&mut self, taken: &Inval) {
-        // A one-shot region heard of no hits while it was away.
+        // A one-shot region heard of no strikes while it was away.
         let was_exact = taken.findings & uapi::EVENT_FLAG_HINT != 0;
         let is_exact = self.reasons == 0 && was_exact && taken.flags & ONE_SHOT == 0;
         *self = Self {
@@ -132,7 +132,7 @@ impl Region {
         }
     }
 
-    /// What `verdict` means for the region, unless it has been hit since that check began.
+    /// What `verdict` means for the region, unless it has been struck since that check began.
     pub(crate) fn end_check(&self, verdict: Verdict) -> Option<Verdict> {
         let is_void = verdict == Verdict::Same && self.doubts & INCOMPLETE != 0;
         (self.doubts & CHECKING != 0).then_some(if is_void { Verdict::Unknown } else { verdict })

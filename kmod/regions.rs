@@ -2,7 +2,7 @@
 
 //! Every region of one open file, the queue of the pending ones, and the counter.
 //!
-//! A hit runs in whatever task is changing the pages, which may be reclaim or another user's
+//! A strike runs in whatever task is changing the pages, which may be reclaim or another user's
 //! process. So it marks only a bounded number of regions, and notes the rest in the [`Log`]. The
 //! owner's `read` marks those, a bounded number for each hold of the spinlock.
 
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Missed,
-    /// It hit only regions that were pending already, or that the log is yet to be searched for.
+    /// It struck only regions that were pending already, or that the log is yet to be searched for.
     Merged,
     /// It made more of them pending.
     Queued,
@@ -108,7 +108,7 @@ impl Regions {
     /// Sees to it that every region that overlaps `span` gets an event, and publishes the counter.
     /// It shows at most `most` of them to `mark`.
     #[inline(always)]
-    pub(crate) fn hit(
+    pub(crate) fn strike(
         &mut self,
         span: Span,
         reason: Reason,
@@ -125,7 +125,7 @@ impl Regions {
         }
     }
 
-    pub(crate) fn hit_everything(&mut self, outlet: &Outlet) -> Outcome {
+    pub(crate) fn strike_everything(&mut self, outlet: &Outlet) -> Outcome {
         let (first, last) = (0, usize::MAX - 1);
         let reasons = Reason::Unmapped as u8 | Reason::Replaced as u8;
         self.note(Span { first, last }, reasons, 1, outlet)
@@ -178,7 +178,7 @@ impl Regions {
             let Some(mut entry) = self.forest.first_from(span, self.log.cursor) else {
                 return self.log.finish_oldest();
             };
-            entry.value().hit_somewhere(reasons);
+            entry.value().strike_somewhere(reasons);
             entry.push_back();
             self.log.cursor = entry.rank().next();
         }
@@ -217,7 +217,7 @@ impl Regions {
         Some(inval)
     }
 
-    /// Puts back an event that could not be delivered, merged with any newer hit. The caller must
+    /// Puts back an event that could not be delivered, merged with any newer strike. The caller must
     /// have kept REGISTER and UNREGISTER away since [`Self::pop`].
     pub(crate) fn unpop(&mut self, inval: &Inval) {
         if inval.is_the_last() {

@@ -26,7 +26,7 @@ pub(crate) struct Limits {
     /// For each user, over all of their files.
     pub(crate) user_regions: usize,
     /// How many regions an invalidation marks by itself.
-    pub(crate) hit_marks: usize,
+    pub(crate) strike_marks: usize,
     /// How many a `read` marks from the log, for each hold of the spinlock. Each takes a search.
     pub(crate) log_marks: usize,
     /// The size of each file's log.
@@ -60,7 +60,7 @@ impl Settings {
                 chosen => chosen as usize,
             },
             // These two keep a hold under 200,000 instructions on x86-64.
-            hit_marks: 1024,
+            strike_marks: 1024,
             log_marks: 24,
             notes: 8,
             noted_pages: 4096,

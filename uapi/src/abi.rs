@@ -82,7 +82,7 @@ pub const EVENT_FLAG_UNMAPPED: u32 = 1 << 1;
 pub const EVENT_FLAG_REPLACED: u32 = 1 << 2;
 /// The region was one-shot, and has gone.
 pub const EVENT_FLAG_ENDED: u32 = 1 << 3;
-/// The region has the pages that it had before it was hit, and stays.
+/// The region has the pages that it had before it was struck, and stays.
 pub const EVENT_FLAG_KEPT: u32 = 1 << 4;
 /// It surely has not.
 pub const EVENT_FLAG_CHANGED: u32 = 1 << 5;

@@ -9,11 +9,11 @@ use crate::{
     uapi::*,
 };
 
-/// The cause and the thread of the event after `hits`, and how many signals they sent.
-fn blame(flags: u32, hits: &[(u32, Kind)]) -> (u32, u32, u32) {
+/// The cause and the thread of the event after `strikes`, and how many signals they sent.
+fn blame(flags: u32, strikes: &[(u32, Kind)]) -> (u32, u32, u32) {
     let device = Device::open(defaults(), !0);
     device.request(bytes(1..3), 1, flags, None).unwrap();
-    for &(cause, kind) in hits {
+    for &(cause, kind) in strikes {
         IS_HOUSEKEEPING.set(cause == CAUSE_KERNEL);
         IS_FOREIGN.set(cause == CAUSE_OTHER_PROCESS);
         OWN_CAUSE.set(cause);

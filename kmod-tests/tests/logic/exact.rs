@@ -41,7 +41,7 @@ impl Model {
         Ok(())
     }
 
-    fn hit(&mut self, span: Span, reason: u32) {
+    fn strike(&mut self, span: Span, reason: u32) {
         let before = self.counter;
         self.invalidations += 1;
         for (&cookie, region) in self.regions.iter_mut().filter(|(_, r)| r.span.overlaps(span)) {
@@ -98,7 +98,7 @@ impl Model {
             9..15 => {
                 let (kind, reason) = random_kind(rng);
                 invalidate(span, kind);
-                self.hit(span, reason);
+                self.strike(span, reason);
             }
             15..19 => {
                 let room = rng.usize(1..8);
@@ -120,8 +120,8 @@ impl Model {
 fn every_call_gives_what_the_model_does() {
     for seed in 0..200 {
         println!("seed {seed}");
-        // As many regions as a hit may mark.
-        let limits = Limits { regions: LIMIT, hit_marks: LIMIT, ..defaults() };
+        // As many regions as a strike may mark.
+        let limits = Limits { regions: LIMIT, strike_marks: LIMIT, ..defaults() };
         let device = Device::open(limits, uapi::FEATURE_REASONS);
         let (mut model, mut rng) = (Model::default(), Rng::with_seed(seed));
         (0..500).for_each(|_| model.step(&device, &mut rng));

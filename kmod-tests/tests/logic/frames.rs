@@ -167,7 +167,7 @@ pub fn run(seed: u64, steps: usize) -> usize {
     let mut rng = Rng::with_seed(seed);
     let limits = Limits {
         in_flight_slots: rng.choice([0, 2, 16]).unwrap(),
-        hit_marks: rng.usize(1..10),
+        strike_marks: rng.usize(1..10),
         noted_pages: rng.choice([20, 600, 4096]).unwrap(),
         foreign_work: rng.choice([0, 8, 2000]).unwrap(),
         free_marks: 1,

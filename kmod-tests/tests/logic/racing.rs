@@ -37,7 +37,7 @@ struct Region {
 }
 
 impl Region {
-    fn hit(&mut self, span: Span, reasons: u32) {
+    fn strike(&mut self, span: Span, reasons: u32) {
         if span.overlaps(self.span) {
             let hull = span.clip(self.span);
             let old = self.untold.unwrap_or(Untold { hull, reasons });
@@ -61,7 +61,7 @@ impl World {
         self.next_key += 1;
         let invalidation = Invalidation { key: self.next_key, span, kind };
         backend::start(&invalidation);
-        self.regions.values_mut().for_each(|region| region.hit(span, reason));
+        self.regions.values_mut().for_each(|region| region.strike(span, reason));
         self.under_way.push((invalidation, reason));
     }
 
@@ -83,7 +83,7 @@ impl World {
     /// The client pins the region now.
     fn pin(&mut self, cookie: u64, span: Span, is_one_shot: bool) {
         let mut region = Region { span, is_one_shot, untold: None };
-        self.under_way.iter().for_each(|(other, reason)| region.hit(other.span, *reason));
+        self.under_way.iter().for_each(|(other, reason)| region.strike(other.span, *reason));
         self.regions.insert(cookie, region);
     }
 
@@ -115,7 +115,7 @@ impl Client {
             assert_eq!(told.clip(span), told);
             assert!(event.flags & uapi::EVENT_FLAG_HINT != 0 || told == span);
             if let Some(Untold { hull, reasons }) = due.remove(&cookie) {
-                // A one-shot region does not hear of hits while a failed read has it out.
+                // A one-shot region does not hear of strikes while a failed read has it out.
                 let reasons = if is_one_shot { 0 } else { reasons };
                 assert_eq!((hull.clip(told), event.flags & reasons), (hull, reasons));
             }
@@ -184,8 +184,9 @@ impl Client {
 fn run(seed: u64, steps: usize) {
     let mut rng = Rng::with_seed(seed);
     let in_flight_slots = rng.choice([0, 1, 2, 16]).unwrap();
-    let (hit_marks, log_marks, notes) = (rng.usize(1..6), rng.usize(1..6), rng.usize(1..4));
-    let limits = Limits { regions: 25, in_flight_slots, hit_marks, log_marks, notes, ..defaults() };
+    let (strike_marks, log_marks, notes) = (rng.usize(1..6), rng.usize(1..6), rng.usize(1..4));
+    let limits =
+        Limits { regions: 25, in_flight_slots, strike_marks, log_marks, notes, ..defaults() };
     let device = Device::open(limits, !0);
     // This subscribes, which in a kernel waits for all that is under way.
     device.register(Span::default(), 0).and(device.unregister(0)).unwrap();

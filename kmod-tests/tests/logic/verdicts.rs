@@ -14,12 +14,12 @@ use crate::{
 };
 use std::ops::Range;
 
-/// The verdict on a region of 40 MiB, after `hits` and then `change` to its first page.
-fn verdict(hits: &[Range<usize>], kind: Kind, change: Option<Page>) -> u32 {
+/// The verdict on a region of 40 MiB, after `strikes` and then `change` to its first page.
+fn verdict(strikes: &[Range<usize>], kind: Kind, change: Option<Page>) -> u32 {
     PAGES.take();
     let device = Device::open(defaults(), !0);
     device.request(bytes(700..10_940), 1, CERTAIN_ONCE, None).unwrap();
-    hits.iter().for_each(|pages| invalidate(bytes(pages.clone()), kind));
+    strikes.iter().for_each(|pages| invalidate(bytes(pages.clone()), kind));
     assert!(device.counter() > 0, "the counter must move first");
     change.map(|page| PAGES.with_borrow_mut(|pages| pages.insert(700, page)));
     let flags = device.read(2).unwrap()[0].flags & (KEPT | CHANGED | ENDED);
@@ -61,8 +61,8 @@ fn a_change_of_protection_keeps_only_what_it_cannot_harm() {
 }
 
 #[test]
-fn a_hit_that_went_through_the_log_voids_earlier_notes() {
-    let device = Device::open(Limits { hit_marks: 1, ..defaults() }, !0);
+fn a_strike_that_went_through_the_log_voids_earlier_notes() {
+    let device = Device::open(Limits { strike_marks: 1, ..defaults() }, !0);
     let starts = [2048, 4096, 6144];
     for start in starts {
         device.request(bytes(start..start + 1024), start as u64, CERTAIN_ONCE, None).unwrap();

@@ -77,7 +77,7 @@ impl Caller<'_> {
     pub(crate) fn is_ordinary(&self, address: usize) -> bool {
         let is_ordinary = |vma: &VmaRef| {
             vma.flags() & (flags::READ | flags::WRITE) != 0
-                && vma.flags() & (flags::IO | flags::PFNMAP) == 0
+                && vma.flags() & (flags::IO | flags::PFNMAP | flags::MIXEDMAP) == 0
         };
         // SAFETY: The `mm` has a user, by the type invariant.
         let mm = unsafe { MmWithUser::from_raw(self.0.as_raw()) };

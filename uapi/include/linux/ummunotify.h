@@ -90,7 +90,7 @@ struct ummunotify_event {
 #define UMMUNOTIFY_EVENT_FLAG_REPLACED	(1 << 2)
 /* The region was one-shot, and has gone. */
 #define UMMUNOTIFY_EVENT_FLAG_ENDED	(1 << 3)
-/* The region has the pages that it had before it was hit, and stays. */
+/* The region has the pages that it had before it was struck, and stays. */
 #define UMMUNOTIFY_EVENT_FLAG_KEPT	(1 << 4)
 /* It surely has not. */
 #define UMMUNOTIFY_EVENT_FLAG_CHANGED	(1 << 5)

@@ -67,15 +67,15 @@ pub fn run() {
     };
     type Shape<'a> = &'a dyn Fn(usize) -> Range<usize>;
     let shapes: [(&str, &Range<usize>, Shape<'_>); 4] = [
-        ("2,000,000 distinct, all hit", &all, &|n| memory.page(2 * n)),
+        ("2,000,000 distinct, all struck", &all, &|n| memory.page(2 * n)),
         ("2,000,000 identical", &middle, &|_| middle.clone()),
         ("2,000,000 nested", &middle, &|n| memory.span(n..2 * COUNT - n)),
-        ("1,024 hit, scattered among 2,000,000", &middle, &scattered),
+        ("1,024 struck, scattered among 2,000,000", &middle, &scattered),
     ];
     for (name, target, shape) in shapes {
         row(name, target, |dev| (0..COUNT).for_each(|n| dev.register(shape(n), n as u64).unwrap()));
     }
-    row("1,024 hit, in the deepest tree", &middle, |dev| deepest(dev, &middle, HIT_MARKS));
+    row("1,024 struck, in the deepest tree", &middle, |dev| deepest(dev, &middle, HIT_MARKS));
 
     let [hold] = apart(|| {
         let (dev, count) = (Dev::open(), 16 * HIT_MARKS);

@@ -85,3 +85,13 @@ fn a_tagged_pointer_is_watched_at_its_untagged_address() {
     discard(memory.range());
     assert_eq!(dev.drain(), [inval(1, memory.range(), EVENT_FLAG_HINT)]);
 }
+
+/// A GPU's managed memory is such a mapping too.
+#[test]
+fn pages_that_a_driver_has_inserted_are_not_ordinary() {
+    let (_ring, dev) = (vm_tests::pin::Ring::default(), Dev::with_features());
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let line = maps.lines().find(|line| line.ends_with("[io_uring]")).unwrap();
+    let start = usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
+    assert_eq!(dev.request(request(start..start + 1, 1, REGISTER_FLAG_ORDINARY)), Err(ENXIO));
+}

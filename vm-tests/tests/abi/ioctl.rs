@@ -37,25 +37,25 @@ fn flags_are_ignored_only_without_features() {
 #[test]
 fn unaligned_overlapping_identical_and_endless_ranges_fire() {
     let (memory, dev) = (Mapping::pages(3), Dev::open());
-    let hit = memory.page(1);
+    let strike = memory.page(1);
     let ranges = [
-        (hit.start + 3..hit.start + 9, Some(hit.start + 3..hit.start + 9)),
-        (hit.start + 3..hit.start + 9, Some(hit.start + 3..hit.start + 9)),
-        (hit.start - 1..hit.start + 1, Some(hit.start..hit.start + 1)),
-        (hit.end - 1..hit.end - 1, Some(hit.end - 1..hit.end)),
-        (hit.start..usize::MAX, Some(hit.clone())),
-        (hit.start - 1..hit.start, None),
-        (hit.end..hit.end, None),
+        (strike.start + 3..strike.start + 9, Some(strike.start + 3..strike.start + 9)),
+        (strike.start + 3..strike.start + 9, Some(strike.start + 3..strike.start + 9)),
+        (strike.start - 1..strike.start + 1, Some(strike.start..strike.start + 1)),
+        (strike.end - 1..strike.end - 1, Some(strike.end - 1..strike.end)),
+        (strike.start..usize::MAX, Some(strike.clone())),
+        (strike.start - 1..strike.start, None),
+        (strike.end..strike.end, None),
     ];
     for (range, hint) in ranges {
         let other = Dev::open();
         other.register(range.clone(), u64::MAX).unwrap();
-        discard(hit.clone());
+        discard(strike.clone());
         let expected = hint.map(|hint| inval(u64::MAX, hint, EVENT_FLAG_HINT));
         assert_eq!(other.drain().first(), expected.as_ref(), "{range:x?}");
         dev.register(range, dev.info("regions")).unwrap();
     }
-    discard(hit);
+    discard(strike);
     assert_eq!(dev.drain().len(), 5);
 }
 

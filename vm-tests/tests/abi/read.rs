@@ -41,7 +41,7 @@ fn last_is_owed_even_after_the_region_is_unregistered() {
 }
 
 #[test]
-fn several_hits_give_the_whole_region_without_a_hint() {
+fn several_strikes_give_the_whole_region_without_a_hint() {
     let (memory, dev) = (Mapping::pages(8), Dev::open());
     dev.register(memory.range(), 1).unwrap();
     [1, 3, 5].into_iter().for_each(|page| unmap(memory.page(page)));
@@ -51,7 +51,7 @@ fn several_hits_give_the_whole_region_without_a_hint() {
 }
 
 #[test]
-fn reasons_add_up_over_any_sequence_of_hits() {
+fn reasons_add_up_over_any_sequence_of_strikes() {
     let (memory, dev) = watched(Dev::with_reasons(), 1);
     for length in 1..=4 {
         for sequence in 0..1 << length {
@@ -86,9 +86,9 @@ fn a_short_or_bad_buffer_loses_nothing() {
     assert_eq!(dev.read(2).unwrap(), [Event::last(2)]);
 }
 
-/// The copy stalls in a fault while the region is hit again, and then fails.
+/// The copy stalls in a fault while the region is struck again, and then fails.
 #[test]
-fn a_failed_copy_merges_with_a_newer_hit_and_keeps_its_place() {
+fn a_failed_copy_merges_with_a_newer_strike_and_keeps_its_place() {
     let (memory, dev) = watched(Dev::with_reasons(), 2);
     let buffer = Mapping::new(Kind::Anonymous, page_size());
     let faults = Userfault::over(buffer.range()).unwrap();

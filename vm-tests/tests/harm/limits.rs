@@ -13,7 +13,7 @@ fn fill(dev: &Dev) -> u64 {
 }
 
 #[test]
-fn a_hit_marks_1024_regions_exactly_and_leaves_the_rest_to_the_reader() {
+fn a_strike_marks_1024_regions_exactly_and_leaves_the_rest_to_the_reader() {
     for count in [1024, 5000] {
         let (memory, dev) = (Mapping::pages(2), Dev::open());
         (0..count).for_each(|cookie| dev.register(memory.range(), cookie).unwrap());

@@ -12,7 +12,7 @@ fn files_that_it_had_no_time_for_lose_no_event_and_go_on_working() {
             dev.request(request(punched.range(), 1, REGISTER_FLAG_CERTAIN)).unwrap();
             dev.register(other.range(), 2).unwrap();
         }
-        eventually("a file takes all of its regions for hit", || {
+        eventually("a file takes all of its regions for struck", || {
             punched.populate();
             in_child(|| punched.punch().unwrap());
             let events = Vec::from_iter(files.iter().map(Dev::drain));

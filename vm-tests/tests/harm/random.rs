@@ -15,7 +15,7 @@ const PAGES: usize = 16;
 /// A region, and what its next event must cover.
 struct Region {
     range: Range<usize>,
-    hits: Vec<Range<usize>>,
+    strikes: Vec<Range<usize>>,
     reasons: u32,
 }
 
@@ -35,7 +35,7 @@ impl Model {
     }
 
     fn must_report(&self) -> bool {
-        self.regions.values().any(|region| !region.hits.is_empty())
+        self.regions.values().any(|region| !region.strikes.is_empty())
     }
 
     fn register(&mut self, rng: &mut Rng, memory: &Mapping) {
@@ -62,15 +62,15 @@ impl Model {
         assert_eq!(self.dev.request(request), if valid { Ok(()) } else { Err(EINVAL) });
         if valid {
             let range = start..end.max(start + 1);
-            self.regions.insert(cookie, Region { range, hits: Vec::new(), reasons: 0 });
+            self.regions.insert(cookie, Region { range, strikes: Vec::new(), reasons: 0 });
         }
     }
 
-    fn hit(&mut self, range: Range<usize>, reason: u32) {
+    fn strike(&mut self, range: Range<usize>, reason: u32) {
         for region in self.regions.values_mut() {
             let part = range.start.max(region.range.start)..range.end.min(region.range.end);
             if !part.is_empty() {
-                region.hits.push(part);
+                region.strikes.push(part);
                 region.reasons |= reason;
             }
         }
@@ -94,16 +94,16 @@ impl Model {
                 whole.start <= part.start && part.start < part.end && part.end <= whole.end
             };
             assert!(inside(&range, &region.range));
-            assert!(region.hits.iter().all(|hit| inside(hit, &range)));
+            assert!(region.strikes.iter().all(|strike| inside(strike, &range)));
             if event.flags & EVENT_FLAG_HINT == 0 {
                 assert_eq!(range, region.range);
             } else {
-                assert!(region.hits.len() <= 1);
+                assert!(region.strikes.len() <= 1);
             }
             let reasons = event.flags & !EVENT_FLAG_HINT;
             assert_eq!(reasons != 0, self.has_reasons);
             assert!(!self.has_reasons || reasons & region.reasons == region.reasons);
-            (region.hits, region.reasons) = (Vec::new(), 0);
+            (region.strikes, region.reasons) = (Vec::new(), 0);
         }
         assert_eq!(events.len(), room, "a read without LAST fills its buffer");
     }
@@ -120,11 +120,11 @@ impl Model {
             }
             38..50 => {
                 discard(pages.clone());
-                self.hit(pages, EVENT_FLAG_REPLACED);
+                self.strike(pages, EVENT_FLAG_REPLACED);
             }
             50..62 => {
                 replace(pages.clone());
-                self.hit(pages, EVENT_FLAG_UNMAPPED);
+                self.strike(pages, EVENT_FLAG_UNMAPPED);
             }
             62..66 => store(pages.start, 1),
             66..68 => {

@@ -44,7 +44,7 @@ struct umn_mapping umn_mapping_at(uintptr_t address)
 	mmap_read_unlock(current->mm);
 	return (struct umn_mapping){
 		.is_accessible = flags & (VM_READ | VM_WRITE),
-		.is_a_drivers = flags & (VM_IO | VM_PFNMAP),
+		.is_a_drivers = flags & (VM_IO | VM_PFNMAP | VM_MIXEDMAP),
 	};
 }
 
