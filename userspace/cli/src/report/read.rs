@@ -45,20 +45,21 @@ fn bytes_of(path: &Path) -> io::Result<Vec<u8>> {
 /// The first record in `text` or why there is none, and what follows that.
 fn next(text: &str) -> (Result<Record, String>, &str) {
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Record>();
+    // A writer that was killed leaves no newline, so the next record may be on this line.
+    let later = |start| text.match_indices(start).map(|(at, _)| at).find(|&at| at > 0);
+    let rest = || STARTS.into_iter().filter_map(later).min().map_or("", |at| &text[at..]);
     let reason = match stream.next() {
         Some(Ok(Record { format: Some(format), .. })) if format > FORMAT => {
             format!("it has format {format}, which needs a later ummunotify")
         }
         Some(Ok(record)) => return (Ok(record), &text[stream.byte_offset()..]),
-        Some(Err(error)) if error.is_data() && text.starts_with('{') => {
+        Some(Err(error)) if error.is_data() && text.starts_with('{') && rest().is_empty() => {
             format!("it is no record: {}", error.to_string().split(" at line").next().unwrap_or(""))
         }
         _ if text.starts_with('{') => "its record is cut off, or damaged".into(),
         _ => "it is no record".into(),
     };
-    // A writer that was killed leaves no newline, so the next record may be on this line.
-    let later = |start| text.match_indices(start).map(|(at, _)| at).find(|&at| at > 0);
-    (Err(reason), STARTS.into_iter().filter_map(later).min().map_or("", |at| &text[at..]))
+    (Err(reason), rest())
 }
 
 /// A process that is there twice, as when a file is, counts once, with its latest record.
