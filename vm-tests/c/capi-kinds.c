@@ -91,6 +91,7 @@ static void test_verbs(void)
 	struct ibv_mr *mr;
 
 	CHECK(ummunotify_cache_create_verbs(NULL, 0, NULL, &cache) == -EINVAL);
+	CHECK(ummunotify_cache_create_verbs(pd, IBV_ACCESS_REMOTE_WRITE, NULL, &cache) == -EINVAL);
 	CHECK(!ummunotify_cache_create_verbs(pd, IBV_ACCESS_RELAXED_ORDERING, NULL, &cache));
 	CHECK(!mprotect(buffer, PAGE, PROT_READ));
 	CHECK(ummunotify_cache_get(cache, buffer, 1, UMMUNOTIFY_ACCESS_REMOTE_WRITE, &handle) == -EFAULT);

@@ -4,6 +4,9 @@
 # What the arm64 guest can run: it has busybox and glibc, and nothing else.
 ARM64_GROUPS='abi:: stale:: races:: monitor:: selftest::'
 
+# Every group but `integration`, which runs on two threads.
+mapfile -t ALONE_GROUPS < <(sed -n '/integration/!s/^mod \([a-z_]*\).*/\1/p' "$CHECKOUT/vm-tests/tests/main.rs")
+
 # Prints "NAME REASON" for each line of not-offered.txt that names the prepared kernel.
 not_offered() {
     local name kernels reason kernel
@@ -32,9 +35,12 @@ run_vm_tests() {
     while read -r name; do
         [[ $name != *::* ]] || command+=" --skip $name"
     done <<<"$lacks"
+    command+=" --skip nothing_has_leaked"
+    command="$command --skip integration::; alone=\$?
+        $command --test-threads=2$(printf ' --skip %s::' "${ALONE_GROUPS[@]}") && [ \$alone = 0 ]"
     if [[ $KERNEL == debug ]]; then
         local -x TIMEOUT=${TIMEOUT:-3600}
-        command+=" --skip nothing_has_leaked && vm-tests nothing_has_leaked"
+        command+=" && vm-tests nothing_has_leaked"
     fi
     log=$(log_for "vm tests $KERNEL_NAME $BUILD")
     boot "$command" | tee "$log" | { grep --line-buffered -aEv '\.\.\. ok( <.*)?$|^$' || true; }

@@ -1,7 +1,6 @@
 //! The `ummunotify` command.
 
 use serde_json::{json, Value};
-use serial_test::serial;
 use std::os::fd::AsFd;
 use ummunotify::Monitor;
 use vm_tests::{command::*, memory::*, process::*, system, system::Module};
@@ -40,7 +39,6 @@ fn the_doctor_minds_the_variables() {
 }
 
 #[test]
-#[serial]
 fn the_doctor_warns_where_io_uring_is_blocked() {
     assert_eq!(doctor(NOBODY, "", (0, ["ok"; 5]))[6]["status"], "ok");
     let _blocked = system::Knob::set("/proc/sys/kernel/io_uring_disabled", "2");
@@ -49,7 +47,6 @@ fn the_doctor_warns_where_io_uring_is_blocked() {
 }
 
 #[test]
-#[serial]
 fn the_doctor_says_whether_the_kernel_could_load_the_module() {
     let _module = Module::unloaded();
     let checks = doctor(NOBODY, "", (1, ["ok", "fail", "skip", "ok", "skip"]));
@@ -69,7 +66,6 @@ fn the_doctor_says_whether_the_kernel_could_load_the_module() {
 }
 
 #[test]
-#[serial]
 fn the_doctor_finds_a_denied_missing_or_full_device() {
     let container = "unshare -m sh -c 'mount -t tmpfs none /dev && exec \"$@\"' sh";
     let checks = doctor(ROOT, container, (1, ["ok", "ok", "fail", "ok", "skip"]));

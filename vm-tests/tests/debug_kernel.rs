@@ -1,7 +1,6 @@
 //! Tests that need the debug kernel's fault injection or leak detector.
 
 use nix::errno::Errno;
-use serial_test::serial;
 use std::{cell::RefCell, fs::File, os::unix::fs::FileExt};
 use vm_tests::{
     device::*,
@@ -37,7 +36,6 @@ fn failing_each<T>(call: impl Fn() -> nix::Result<T>, undo: impl Fn(bool)) -> (T
 }
 
 #[test]
-#[serial]
 fn each_allocation_fails_in_turn() {
     let _knobs = [
         Knob::set("/sys/kernel/debug/failslab/ignore-gfp-wait", "N"),
@@ -101,7 +99,6 @@ fn each_allocation_fails_in_turn() {
 
 /// The harness runs this after all the others.
 #[test]
-#[serial]
 fn nothing_has_leaked() {
     const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
     // An object is reported once it is five seconds old, and two scans found it unchanged.

@@ -1,5 +1,6 @@
 //! The tests that need the real module. They are one binary, since the guest starts processes
-//! slowly, and they run one at a time, since they share an address space.
+//! slowly. Those in `integration` only start programs, so they run side by side unless they are
+//! `#[serial]`. The rest run one at a time, since they watch or fork the address space that they share.
 //!
 //! The harness leaves out what `not-offered.txt` lists for a kernel, and runs `soak`,
 //! `old_stacks` and `other_mpis` on request.

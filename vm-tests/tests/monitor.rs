@@ -1,7 +1,6 @@
 //! The crate's monitor, over the real device.
 
 use nix::fcntl::{fcntl, FcntlArg};
-use serial_test::serial;
 use std::os::fd::AsFd;
 use ummunotify::{Error, Event, Monitor};
 use vm_tests::{device::is_readable, memory::*, process::*, system};
@@ -45,7 +44,14 @@ fn bad_calls_are_told_apart() {
 }
 
 #[test]
-#[serial]
+fn hooks_refuse_memory_whose_changes_need_no_event() {
+    let (memory, hooks) = (Mapping::pages(2), ummunotify::Hooks::from(Monitor::open().unwrap()));
+    protect(memory.page(1), libc::PROT_NONE).unwrap();
+    hooks.watch(memory.page(0)).unwrap();
+    assert!(matches!(hooks.watch(memory.range()), Err(Error::NotOrdinary(_))));
+}
+
+#[test]
 fn an_absent_denied_or_full_device_is_told_apart() {
     let _module = system::Module::unloaded();
     assert!(matches!(Monitor::open(), Err(Error::NotLoaded)));

@@ -1,6 +1,5 @@
 //! The selftest's races, also under signals and with the in-flight table overflowing.
 
-use serial_test::serial;
 use ummunotify_selftest::{pin::Oracle, races::*, Trial};
 use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
@@ -31,7 +30,6 @@ fn signals_do_not_cut_the_wait_short() {
 }
 
 #[test]
-#[serial]
 fn the_guarantee_holds_when_the_in_flight_table_overflows() {
     for parameters in ["in_flight_slots=0", "in_flight_slots=1"] {
         let _module = system::Module::with(parameters);

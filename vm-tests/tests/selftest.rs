@@ -1,7 +1,6 @@
 //! `ummunotify selftest`, as a site runs it.
 
 use serde_json::Value;
-use serial_test::serial;
 use vm_tests::{
     command::*,
     process::sh,
@@ -14,7 +13,6 @@ fn verdict<'a>(report: &'a Value, name: &str) -> &'a Value {
 }
 
 #[test]
-#[serial]
 fn the_command_passes_for_an_ordinary_user() {
     let (status, report) = run_json(NOBODY, "ulimit -l 8192; ummunotify selftest");
     assert_eq!((status, &report["passed"]), (0, &Value::Bool(true)), "{report:#}");
@@ -32,7 +30,6 @@ fn the_command_passes_for_an_ordinary_user() {
 }
 
 #[test]
-#[serial]
 fn on_one_cpu_it_says_what_it_has_not_proved() {
     let (status, text) = run(NOBODY, "taskset 1 ummunotify selftest");
     let wanted = ["Not proved: that a pin made during", "needs two CPUs", "Passed in part"];
@@ -40,7 +37,6 @@ fn on_one_cpu_it_says_what_it_has_not_proved() {
 }
 
 #[test]
-#[serial]
 fn it_uses_vmsplice_where_io_uring_is_turned_off() {
     let _off = Knob::set("/proc/sys/kernel/io_uring_disabled", "2");
     let (status, text) = run(NOBODY, "ummunotify selftest");
@@ -48,7 +44,6 @@ fn it_uses_vmsplice_where_io_uring_is_turned_off() {
 }
 
 #[test]
-#[serial]
 fn it_fails_against_a_broken_filter() {
     let _module = Module::with_a_broken_filter();
     let (status, report) = run_json(NOBODY, "ummunotify selftest");
@@ -59,7 +54,6 @@ fn it_fails_against_a_broken_filter() {
 }
 
 #[test]
-#[serial]
 fn it_fails_without_a_device_that_works() {
     let module = Module::unloaded();
     let (status, text) = run(NOBODY, "ummunotify selftest");

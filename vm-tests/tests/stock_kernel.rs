@@ -1,6 +1,5 @@
 //! Tests at full scale, which the debug kernel is too slow for.
 
-use serial_test::serial;
 use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
 /// The harness fails the run on any stall warning.
@@ -45,7 +44,6 @@ fn a_reader_can_be_killed_while_it_finishes_a_large_invalidation() {
 }
 
 #[test]
-#[serial]
 fn a_million_unread_unmaps_use_no_kernel_memory() {
     let cgroup = system::Cgroup::new("unread", 256 << 20);
     in_child(|| {
@@ -67,7 +65,6 @@ fn a_million_unread_unmaps_use_no_kernel_memory() {
 }
 
 #[test]
-#[serial]
 fn only_the_greedy_cgroup_suffers() {
     let (memory, bystander) = (Mapping::pages(1), Dev::open());
     bystander.register(memory.range(), 1).unwrap();

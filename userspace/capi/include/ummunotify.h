@@ -104,13 +104,13 @@ static inline bool ummunotify_changed(const ummunotify_monitor *monitor) {
 #define UMMUNOTIFY_POLICY_OFF 3
 
 /**
- * Start a thread that releases the pins of freed memory while nobody calls the cache.
+ * Have a thread release the pins of freed memory while nobody calls the cache. That is the default,
+ * unless `UMMUNOTIFY_CACHE_OWN_THREADS` is set.
  */
 #define UMMUNOTIFY_CACHE_REAPER 1
 
 /**
- * Only the thread that creates the cache uses it and its handles, which makes hits faster. Such a
- * cache cannot have a reaper.
+ * Only the thread that creates the cache uses it and its handles, which makes hits faster.
  */
 #define UMMUNOTIFY_CACHE_ONE_THREAD 2
 
@@ -124,6 +124,23 @@ static inline bool ummunotify_changed(const ummunotify_monitor *monitor) {
  * tests, since it is slow and needs CAP_SYS_ADMIN.
  */
 #define UMMUNOTIFY_CACHE_CHECK 8
+
+/**
+ * Cache registrations with remote access too. A key then outlives its last put, and can open more
+ * pages and rights than its get asked for. Set it only if you trust your peers.
+ */
+#define UMMUNOTIFY_CACHE_REMOTE_KEYS 16
+
+/**
+ * Let a get hit a longer entry even where the memlock limit binds. Its handle keeps all of that pinned.
+ */
+#define UMMUNOTIFY_CACHE_PARTIAL_HITS 32
+
+/**
+ * Deregister only on threads that use the cache. Freed memory then stays pinned until the next call,
+ * so the default size is smaller.
+ */
+#define UMMUNOTIFY_CACHE_OWN_THREADS 64
 
 /**
  * Keeps registrations for reuse. Once a call that replaces memory has returned, no thread's get
@@ -204,9 +221,10 @@ typedef struct ummunotify_stats {
 /**
  * Pins memory for a device.
  *
- * The callbacks run under no lock of the cache, on any thread that uses it or puts a handle,
- * and perhaps at the same time. When such a thread's get on another cache needs memory,
- * `deregister_region` can run inside that call.
+ * The callbacks run on any thread that uses the cache or puts a handle, and perhaps at the same
+ * time. `deregister_region` also runs on the library's own thread, to unpin freed memory, and in a
+ * get on another cache that needs memory. Those calls never overlap any other callback of this
+ * cache's, and `UMMUNOTIFY_CACHE_OWN_THREADS` keeps them on threads that use it.
  */
 typedef struct ummunotify_backend {
   /**
@@ -311,7 +329,8 @@ void ummunotify_cache_destroy(struct ummunotify_cache *cache);
 
 /**
  * Stores a handle to a registration that covers the range, with at least the
- * `UMMUNOTIFY_ACCESS_*` bits in `access`. A hit takes no lock and makes no system call.
+ * `UMMUNOTIFY_ACCESS_*` bits in `access`. A hit makes no system call. A registration with remote
+ * access ends with its last put, unless the cache has `UMMUNOTIFY_CACHE_REMOTE_KEYS`.
  *
  * Errors: -EINVAL for a bad range, -EFAULT for an unmapped one, or the backend's error.
  *
@@ -377,8 +396,8 @@ int ummunotify_cache_invalidate(const struct ummunotify_cache *cache,
 int ummunotify_cache_flush(const struct ummunotify_cache *cache);
 
 /**
- * Drops the entries whose memory has changed. Every get does this too, and unlike a get, this
- * makes a system call even when there is nothing to do.
+ * Drops the entries whose memory has changed. Every get does this too. With nothing to do, it
+ * makes no system call.
  */
 int ummunotify_cache_drain(const struct ummunotify_cache *cache);
 
@@ -422,7 +441,7 @@ int ummunotify_cache_create_limited(const struct ummunotify_backend *backend,
  * Creates a cache whose regions are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
  *
  * Each get's access becomes IBV_ACCESS_ bits, and `extra_flags` is added to those, as for
- * IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get, and not here.
+ * IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get: such a bit here gives -EINVAL.
  *
  * # Safety
  *

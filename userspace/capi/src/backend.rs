@@ -1,15 +1,17 @@
 //! The backends: two C callbacks, or libibverbs.
 
 use crate::boundary::{required, Context, Result};
+use parking_lot::RwLock;
 use std::{
     ffi::{c_int, c_void},
     io,
     mem::ManuallyDrop,
     ops::Range,
+    time::Duration,
 };
 use ummunotify::{
     backend::raw_verbs::{MemoryRegion, RawVerbs},
-    uncancelled, Access, Backend,
+    is_visiting, uncancelled, Access, Backend,
 };
 
 /// The local device reads the memory, as for a send. No access bit implies another.
@@ -34,9 +36,10 @@ const _: () = assert!(
 
 /// Pins memory for a device.
 ///
-/// The callbacks run under no lock of the cache, on any thread that uses it or puts a handle,
-/// and perhaps at the same time. When such a thread's get on another cache needs memory,
-/// `deregister_region` can run inside that call.
+/// The callbacks run on any thread that uses the cache or puts a handle, and perhaps at the same
+/// time. `deregister_region` also runs on the library's own thread, to unpin freed memory, and in a
+/// get on another cache that needs memory. Those calls never overlap any other callback of this
+/// cache's, and `UMMUNOTIFY_CACHE_OWN_THREADS` keeps them on threads that use it.
 #[repr(C)]
 pub struct CBackend {
     /// Registers a page-aligned range, which may be wider than what was asked for, and stores
@@ -67,6 +70,7 @@ type Deregister = extern "C" fn(*mut c_void, *mut c_void);
 pub(crate) struct Pinner {
     way: Way,
     max_len: usize,
+    pub(crate) stays_on_own_threads: bool,
 }
 
 enum Way {
@@ -75,6 +79,9 @@ enum Way {
         deregister: Deregister,
         context: Context,
         rejects_unmapped: bool,
+        /// The program's own threads share it, and a visitor takes it alone. So a program with one
+        /// thread needs no lock in its callbacks.
+        turns: RwLock<()>,
     },
     Verbs(RawVerbs),
 }
@@ -87,12 +94,13 @@ impl Pinner {
             deregister: required(backend.deregister_region, "deregister_region")?,
             context: Context::new(backend.context),
             rejects_unmapped: backend.rejects_unmapped,
+            turns: RwLock::new(()),
         };
-        Ok(Self { way, max_len })
+        Ok(Self { way, max_len, stays_on_own_threads: false })
     }
 
     pub(crate) fn verbs(verbs: RawVerbs) -> Self {
-        Self { way: Way::Verbs(verbs), max_len: usize::MAX }
+        Self { way: Way::Verbs(verbs), max_len: usize::MAX, stays_on_own_threads: false }
     }
 }
 
@@ -125,7 +133,8 @@ impl Backend for Pinner {
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
         let (value, owner) = match self.way {
-            Way::Callbacks { register, deregister, context, .. } => {
+            Way::Callbacks { register, deregister, context, ref turns, .. } => {
+                let _turn = (!is_visiting()).then(|| turns.read_recursive());
                 let (address, mut value) = (range.start as *mut c_void, std::ptr::null_mut());
                 match register(
                     context.get(),
@@ -151,8 +160,26 @@ impl Backend for Pinner {
         self.max_len
     }
 
-    /// The header promises that callbacks run only on threads that use their cache.
+    fn release(&self, region: Region) -> Option<Region> {
+        /// The visitor may itself be inside a callback of this cache's.
+        const PATIENCE: Duration = Duration::from_millis(100);
+        let _turn = match &self.way {
+            Way::Callbacks { turns, .. } if is_visiting() => match turns.try_write_for(PATIENCE) {
+                None => return Some(region),
+                alone => (alone, None),
+            },
+            Way::Callbacks { turns, .. } => (None, Some(turns.read_recursive())),
+            Way::Verbs(_) => (None, None),
+        };
+        drop(region);
+        None
+    }
+
     fn releases_on_any_thread(&self) -> bool {
+        !self.stays_on_own_threads
+    }
+
+    fn takes_any_bytes(&self) -> bool {
         matches!(self.way, Way::Verbs(_))
     }
 

@@ -89,7 +89,8 @@ pub extern "C" fn ummunotify_cache_destroy(cache: Option<Box<CCache>>) {
 }
 
 /// Stores a handle to a registration that covers the range, with at least the
-/// `UMMUNOTIFY_ACCESS_*` bits in `access`. A hit takes no lock and makes no system call.
+/// `UMMUNOTIFY_ACCESS_*` bits in `access`. A hit makes no system call. A registration with remote
+/// access ends with its last put, unless the cache has `UMMUNOTIFY_CACHE_REMOTE_KEYS`.
 ///
 /// Errors: -EINVAL for a bad range, -EFAULT for an unmapped one, or the backend's error.
 ///
@@ -230,8 +231,8 @@ pub extern "C" fn ummunotify_cache_flush(cache: Option<&CCache>) -> c_int {
     status(|| Ok(either!(required(cache, "cache")?, |cache| cache.flush())?))
 }
 
-/// Drops the entries whose memory has changed. Every get does this too, and unlike a get, this
-/// makes a system call even when there is nothing to do.
+/// Drops the entries whose memory has changed. Every get does this too. With nothing to do, it
+/// makes no system call.
 #[no_mangle]
 pub extern "C" fn ummunotify_cache_drain(cache: Option<&CCache>) -> c_int {
     status(|| Ok(either!(required(cache, "cache")?, |cache| cache.drain())?))

@@ -10,7 +10,10 @@ use std::{
     mem::MaybeUninit,
     ptr::NonNull,
 };
-use ummunotify::{backend::raw_verbs::RawVerbs, Builder, Cache, Error, Policy};
+use ummunotify::{
+    backend::raw_verbs::{self, RawVerbs},
+    Builder, Cache, Error, Policy,
+};
 
 /// Take the policy from UMMUNOTIFY_CACHE, or else use AUTO.
 pub const UMMUNOTIFY_POLICY_DEFAULT: u32 = 0;
@@ -21,16 +24,24 @@ pub const UMMUNOTIFY_POLICY_REQUIRED: u32 = 2;
 /// Register for each get.
 pub const UMMUNOTIFY_POLICY_OFF: u32 = 3;
 
-/// Start a thread that releases the pins of freed memory while nobody calls the cache.
+/// Have a thread release the pins of freed memory while nobody calls the cache. That is the default,
+/// unless `UMMUNOTIFY_CACHE_OWN_THREADS` is set.
 pub const UMMUNOTIFY_CACHE_REAPER: u32 = 1;
-/// Only the thread that creates the cache uses it and its handles, which makes hits faster. Such a
-/// cache cannot have a reaper.
+/// Only the thread that creates the cache uses it and its handles, which makes hits faster.
 pub const UMMUNOTIFY_CACHE_ONE_THREAD: u32 = 2;
 /// Never register one range for a request and the idle entries that it largely overlaps.
 pub const UMMUNOTIFY_CACHE_NO_MERGING: u32 = 4;
 /// Check each hit against the page frames, and fail with -ESTALE if they have changed. It is for
 /// tests, since it is slow and needs CAP_SYS_ADMIN.
 pub const UMMUNOTIFY_CACHE_CHECK: u32 = 8;
+/// Cache registrations with remote access too. A key then outlives its last put, and can open more
+/// pages and rights than its get asked for. Set it only if you trust your peers.
+pub const UMMUNOTIFY_CACHE_REMOTE_KEYS: u32 = 16;
+/// Let a get hit a longer entry even where the memlock limit binds. Its handle keeps all of that pinned.
+pub const UMMUNOTIFY_CACHE_PARTIAL_HITS: u32 = 32;
+/// Deregister only on threads that use the cache. Freed memory then stays pinned until the next call,
+/// so the default size is smaller.
+pub const UMMUNOTIFY_CACHE_OWN_THREADS: u32 = 64;
 
 /// The options of a cache. Zero it first: 0 means the default.
 #[repr(C)]
@@ -53,7 +64,7 @@ pub struct Options {
 
 impl Options {
     fn build(&self, builder: Builder<Pinner>) -> Result<*mut CCache> {
-        if self.flags >= 2 * UMMUNOTIFY_CACHE_CHECK || self.reserved != [0; 4] {
+        if self.flags >= 2 * UMMUNOTIFY_CACHE_OWN_THREADS || self.reserved != [0; 4] {
             let message = "the options have an unknown flag, or a reserved field that is not 0";
             return Err(Failure::invalid(message.into()));
         }
@@ -74,11 +85,16 @@ impl Options {
             builder = builder.alignment(self.alignment);
         }
         let has = |flag: u32| self.flags & flag != 0;
-        if has(UMMUNOTIFY_CACHE_CHECK) {
-            builder = builder.check_hits(true);
+        let switches = [
+            (UMMUNOTIFY_CACHE_CHECK, Builder::check_hits as fn(_, _) -> _, true),
+            (UMMUNOTIFY_CACHE_REAPER, Builder::reaper, true),
+            (UMMUNOTIFY_CACHE_NO_MERGING, Builder::merging, false),
+            (UMMUNOTIFY_CACHE_REMOTE_KEYS, Builder::remote_keys, true),
+            (UMMUNOTIFY_CACHE_PARTIAL_HITS, Builder::partial_hits, true),
+        ];
+        for (_, set, value) in switches.into_iter().filter(|switch| has(switch.0)) {
+            builder = set(builder, value);
         }
-        builder =
-            builder.reaper(has(UMMUNOTIFY_CACHE_REAPER)).merging(!has(UMMUNOTIFY_CACHE_NO_MERGING));
         let kind = if has(UMMUNOTIFY_CACHE_ONE_THREAD) {
             Kind::Local(builder.build_local()?)
         } else {
@@ -88,7 +104,14 @@ impl Options {
     }
 }
 
-fn build(options: Option<&Options>, builder: Builder<Pinner>) -> Result<*mut CCache> {
+fn build(
+    options: Option<&Options>,
+    mut pinner: Pinner,
+    peer_end: Option<usize>,
+) -> Result<*mut CCache> {
+    pinner.stays_on_own_threads =
+        options.is_some_and(|it| it.flags & UMMUNOTIFY_CACHE_OWN_THREADS != 0);
+    let builder = peer_end.into_iter().fold(Cache::builder(pinner), Builder::attachments);
     options.unwrap_or(&Options::default()).build(builder)
 }
 
@@ -114,13 +137,13 @@ pub extern "C" fn ummunotify_cache_create_limited(
     options: Option<&Options>,
     out: Option<&mut MaybeUninit<*mut CCache>>,
 ) -> c_int {
-    create(out, || build(options, Cache::builder(Pinner::callbacks(backend, max_length)?)))
+    create(out, || build(options, Pinner::callbacks(backend, max_length)?, None))
 }
 
 /// Creates a cache whose regions are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
 ///
 /// Each get's access becomes IBV_ACCESS_ bits, and `extra_flags` is added to those, as for
-/// IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get, and not here.
+/// IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get: such a bit here gives -EINVAL.
 ///
 /// # Safety
 ///
@@ -133,10 +156,12 @@ pub unsafe extern "C" fn ummunotify_cache_create_verbs(
     out: Option<&mut MaybeUninit<*mut CCache>>,
 ) -> c_int {
     create(out, || {
+        raw_verbs::check_extra_flags(extra_flags)
+            .map_err(|error| Failure::invalid(error.to_string()))?;
         // SAFETY: Our caller makes the same promise.
         let verbs = unsafe { RawVerbs::new(required(NonNull::new(pd), "pd")?.as_ptr()) };
         let verbs = verbs.map_err(|source| Error::Os { action: "use libibverbs", source })?;
-        build(options, Cache::builder(Pinner::verbs(verbs.with_flags(extra_flags))))
+        build(options, Pinner::verbs(verbs.with_flags(extra_flags)), None)
     })
 }
 
@@ -151,10 +176,5 @@ pub extern "C" fn ummunotify_cache_create_attachments(
     options: Option<&Options>,
     out: Option<&mut MaybeUninit<*mut CCache>>,
 ) -> c_int {
-    create(out, || {
-        build(
-            options,
-            Cache::builder(Pinner::callbacks(backend, usize::MAX)?).attachments(peer_end),
-        )
-    })
+    create(out, || build(options, Pinner::callbacks(backend, usize::MAX)?, Some(peer_end)))
 }

@@ -4,10 +4,13 @@
 
 use crate::{Error, Result};
 use nix::sys::stat::fstat;
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd},
+    sync::atomic::{AtomicI32, Ordering},
+};
 
 pub(crate) struct Descriptor {
-    number: RawFd,
+    number: AtomicI32,
     inode: (libc::dev_t, libc::ino_t),
     is_given_up: bool,
 }
@@ -15,12 +18,21 @@ pub(crate) struct Descriptor {
 impl Descriptor {
     pub(crate) fn new(fd: OwnedFd) -> Result<Self> {
         let stat = fstat(&fd).map_err(|errno| Error::os("examine a descriptor", errno))?;
-        Ok(Self { number: fd.into_raw_fd(), inode: (stat.st_dev, stat.st_ino), is_given_up: false })
+        Ok(Self {
+            number: fd.into_raw_fd().into(),
+            inode: (stat.st_dev, stat.st_ino),
+            is_given_up: false,
+        })
     }
 
     /// Whether the number still stands for some open file of the same inode.
     pub(crate) fn has_its_inode(&self) -> bool {
         fstat(self).is_ok_and(|stat| (stat.st_dev, stat.st_ino) == self.inode)
+    }
+
+    /// Takes another descriptor of the same inode, and leaves the old number to its new owner.
+    pub(crate) fn replace(&self, fd: OwnedFd) {
+        self.number.store(fd.into_raw_fd(), Ordering::SeqCst);
     }
 
     /// Leaves the number alone when this is dropped.
@@ -33,7 +45,7 @@ impl AsFd for Descriptor {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: It is open unless the program has broken the rules of ownership itself.
-        unsafe { BorrowedFd::borrow_raw(self.number) }
+        unsafe { BorrowedFd::borrow_raw(self.number.load(Ordering::Relaxed)) }
     }
 }
 
@@ -41,7 +53,7 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         if !self.is_given_up && self.has_its_inode() {
             // SAFETY: It is ours. Unlike `close`, the raw call is no point of `pthread_cancel`.
-            unsafe { libc::syscall(libc::SYS_close, self.number) };
+            unsafe { libc::syscall(libc::SYS_close, *self.number.get_mut()) };
         }
     }
 }

@@ -201,12 +201,8 @@ fn advice(source: &io::Error) -> &'static str {
     match source.raw_os_error() {
         Some(libc::ENOMEM) => "; drop some handles, or raise the memlock limit (ulimit -l)",
         Some(libc::EFAULT) => {
-            "; the memory is mapped, but is read-only or otherwise cannot be pinned with this \
-             access (io_uring always pins for writing): make it writable, or copy the bytes"
-        }
-        Some(libc::EOPNOTSUPP) => {
-            "; the backend cannot pin this kind of memory (up to Linux 6.1, io_uring cannot pin a \
-             mapped file outside tmpfs and hugetlbfs): copy the bytes to other memory"
+            "; the memory is mapped, but is read-only or otherwise cannot be pinned as this backend \
+             must for this access: make it writable, or copy the bytes"
         }
         _ => "",
     }

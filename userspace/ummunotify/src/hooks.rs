@@ -1,6 +1,6 @@
 //! Release callbacks, for transports that keep a cache of their own.
 
-use crate::{Error, Event, Monitor, Result};
+use crate::{Error, Event, Monitor, Result, WatchOptions};
 use std::{
     fmt,
     ops::Range,
@@ -93,10 +93,13 @@ impl Hooks {
         self.subscribers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Watches `range` until it is unwatched. If this fails, do not cache the range.
+    /// Watches `range` until it is unwatched. If this fails, do not cache the range. It does
+    /// for memory that is [not ordinary](Error::NotOrdinary), of whose changes no event need come.
     pub fn watch(&self, range: Range<usize>) -> Result<WatchId> {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.monitor()?.register(range, id).map(|()| WatchId(id))
+        self.monitor()?
+            .register_with(range, id, WatchOptions::new().only_ordinary_memory())
+            .map(|()| WatchId(id))
     }
 
     /// Ends a watch, and drops its undelivered event. A callback may call this.

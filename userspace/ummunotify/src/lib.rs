@@ -48,8 +48,8 @@
 //! # Limits
 //!
 //! Everything here belongs to the process that made it, and fails with [`Error::Forked`] in a
-//! child. GPU memory is out of scope. The crate never patches libc, and starts no thread unless
-//! asked.
+//! child. GPU memory is out of scope. The crate never patches libc. Its caches share one thread,
+//! which unpins freed memory, takes no signal, and never keeps the process alive.
 
 // Elsewhere a 64-bit load may be a compare-and-swap, which faults on the read-only counter.
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
@@ -73,8 +73,6 @@ pub use cache::{
     check_environment, is_on, switch_from_environment, AnyThread, Builder, Cache, Handle,
     Invalidations, LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
 };
-#[doc(hidden)]
-pub use cancel::uncancelled;
 pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
 #[doc(hidden)]
@@ -83,3 +81,5 @@ pub use monitor::{device::DEVICE_PATH, Cause, Event, Monitor, WatchOptions};
 pub use reaper::Reaper;
 #[cfg(feature = "simulator")]
 pub use simulator::Simulator;
+#[doc(hidden)]
+pub use {cache::is_visiting, cancel::uncancelled};

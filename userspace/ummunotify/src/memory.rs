@@ -36,13 +36,13 @@ pub(crate) fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-/// Whether all of the page-aligned `range` is mapped.
+/// Whether all of `range` is mapped.
 ///
 /// `msync` would be cheaper, but valgrind takes it for a read of every byte.
 pub(crate) fn is_mapped(range: &Range<usize>) -> bool {
     const PAGES: usize = 4096;
     let (mut residency, step) = (MaybeUninit::<[u8; PAGES]>::uninit(), PAGES * page_size());
-    range.clone().step_by(step).all(|start| {
+    (range.start & !(page_size() - 1)..range.end).step_by(step).all(|start| {
         let len = step.min(range.end - start);
         // SAFETY: It writes one byte for each page, and there is room for that many.
         let status =
@@ -90,6 +90,14 @@ impl Mapped<[AtomicU64; 2]> {
         // SAFETY: A new mapping, at an address that the kernel chooses, disturbs nothing.
         let page = unsafe { mman::mmap(None, Self::LEN, protection, flags, device, 0) };
         page.map(|page| Self(page.cast())).map_err(|errno| Error::os("map the counter", errno))
+    }
+
+    /// Puts the page of another file of the device in its place.
+    pub(crate) fn replace(&self, device: BorrowedFd<'_>) -> Result<()> {
+        let (at, flags) = (Some(self.0.addr()), MapFlags::MAP_SHARED | MapFlags::MAP_FIXED);
+        // SAFETY: The old page is ours. To a reader, this is a store to both words.
+        let page = unsafe { mman::mmap(at, Self::LEN, ProtFlags::PROT_READ, flags, device, 0) };
+        page.map(drop).map_err(|errno| Error::os("map the counter", errno))
     }
 }
 

@@ -13,13 +13,17 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 /// Every copy of this library gives its threads this name.
 const NAME: &str = "ummunotify";
 
 /// How often an idle thread looks whether the program is still there.
-const MILLISECONDS: u16 = 1000;
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+/// Under `mlockall`, all of a stack counts against the memlock limit.
+const STACK_BYTES: usize = 256 << 10;
 
 /// Whether the program's own threads have all ended, as they can after `main` calls `pthread_exit`.
 fn is_left_alone() -> bool {
@@ -38,7 +42,7 @@ fn is_left_alone() -> bool {
 
 /// Runs a drain whenever a monitor's descriptor is readable, until it is dropped.
 ///
-/// [`Builder::reaper`](crate::Builder::reaper) gives a cache one. The thread blocks all signals. It
+/// A process's caches share one. The thread blocks all signals. It
 /// ends by itself within a second of the last of the program's own threads.
 pub struct Reaper {
     files: Arc<Files>,
@@ -74,6 +78,22 @@ impl Reaper {
         device: BorrowedFd<'_>,
         mut drain: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<Self> {
+        Self::ticking(device, move |woken| {
+            (woken.is_none() || drain().is_ok()).then_some(Duration::MAX)
+        })
+    }
+
+    /// The thread's own copy of the descriptor, unless other code has closed it.
+    pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.files.are_ours().then(|| self.files.device.as_fd())
+    }
+
+    /// `work` is also called after each sleep that nothing has ended, and then gets no descriptor. It
+    /// returns the longest next sleep, or `None` to end the thread.
+    pub(crate) fn ticking(
+        device: BorrowedFd<'_>,
+        mut work: impl FnMut(Option<BorrowedFd<'_>>) -> Option<Duration> + Send + 'static,
+    ) -> Result<Self> {
         const ACTION: &str = "start the reaper thread";
         // Without this, the thread could not tell when to end.
         fs::metadata("/proc/self/stat").map_err(|error| Error::os(ACTION, error))?;
@@ -83,20 +103,26 @@ impl Reaper {
         let [device, stopped, stop] = [device, stopped, stop].map(Descriptor::new);
         let files = Arc::new(Files { device: device?, stopped: stopped?, stop: stop? });
         let (process, theirs) = (ForkWord::new()?, files.clone());
-        let body = move || loop {
-            let mut fds = [&theirs.stopped, &theirs.device]
-                .map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
-            match poll(&mut fds, MILLISECONDS) {
-                Ok(0) if is_left_alone() => return,
-                Ok(0) | Err(Errno::EINTR) => {}
-                Ok(_) if fds[0].any() == Some(false) && theirs.are_ours() && drain().is_ok() => {}
-                _ => return,
+        let mut sleep = Some(LONGEST_SLEEP);
+        let body = move || {
+            while let Some(milliseconds) = sleep.map(|it| it.min(LONGEST_SLEEP).as_millis() as u16)
+            {
+                let mut fds = [&theirs.stopped, &theirs.device]
+                    .map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
+                sleep = match poll(&mut fds, milliseconds) {
+                    Err(Errno::EINTR) => sleep,
+                    Ok(0) if theirs.are_ours() && !is_left_alone() => work(None),
+                    Ok(1..) if fds[0].any() == Some(false) && theirs.are_ours() => {
+                        work(Some(theirs.device.as_fd()))
+                    }
+                    _ => None,
+                };
             }
         };
 
         // The thread inherits this mask, so it never takes a signal meant for the application.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
-        let thread = thread::Builder::new().name(NAME.into()).spawn(body);
+        let thread = thread::Builder::new().name(NAME.into()).stack_size(STACK_BYTES).spawn(body);
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         let thread = Some(thread.map_err(|error| Error::os(ACTION, error))?);
         Ok(Self { files, thread, process })
@@ -110,7 +136,9 @@ impl Drop for Reaper {
             // The thread is the parent's, and so is the other end of `stop`.
             std::mem::forget(thread);
         } else if self.files.are_ours() && unistd::write(&self.files.stop, &[0]).is_ok() {
-            let _ = thread.map(JoinHandle::join);
+            let _ = thread
+                .filter(|it| it.thread().id() != thread::current().id())
+                .map(JoinHandle::join);
         }
     }
 }

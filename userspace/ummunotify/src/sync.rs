@@ -31,11 +31,6 @@ pub(crate) trait Unshared<T> {
     ///
     /// No other thread may be writing it.
     unsafe fn peek(&self) -> T;
-
-    /// # Safety
-    ///
-    /// No other thread may be using it.
-    unsafe fn poke(&self, value: T);
 }
 
 macro_rules! unshared {
@@ -49,19 +44,10 @@ macro_rules! unshared {
                 // SAFETY: Our caller promises that there is no race.
                 unsafe { self.as_ptr().read() }
             }
-
-            #[inline(always)]
-            unsafe fn poke(&self, value: $plain) {
-                #[cfg(loom)]
-                self.store(value, atomic::Ordering::Relaxed);
-                #[cfg(not(loom))]
-                // SAFETY: Our caller promises that there is no race.
-                unsafe { self.as_ptr().write(value) }
-            }
         }
     )*};
 }
-unshared!(AtomicU32: u32, AtomicU64: u64, AtomicUsize: usize, AtomicPtr<T>: *mut T);
+unshared!(AtomicU32: u32, AtomicUsize: usize, AtomicPtr<T>: *mut T);
 
 /// The standard cell, with the interface that loom needs.
 #[cfg(not(loom))]

@@ -50,9 +50,6 @@ fn a_local_cache_hits_counts_and_is_never_stale() {
     assert_eq!(mock.alive(), [pages(0..2)]);
     drop(clone);
     assert_eq!(mock.alive(), []);
-
-    let error = Cache::builder(mock).reaper(true).build_local().unwrap_err();
-    assert!(matches!(error, Error::BadSetting { name: "reaper", .. }));
 }
 
 #[test]
@@ -64,6 +61,25 @@ fn a_local_cache_misses_where_its_last_entry_has_gone() {
         cache.flush().unwrap();
     }
     assert_eq!(get(&cache, pages(301..302)).serial, 3);
+}
+
+#[test]
+fn entries_of_any_size_and_far_apart_hit_everywhere_until_they_change() {
+    let (simulator, cache) = cache(Mock::new(), |b| b);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let entries = Vec::from_iter((0..28).map(|order| {
+        let first = (order << 29) + rng.usize(..1 << 20);
+        pages(first..first + (1 << order) + rng.usize(..1 << order))
+    }));
+    entries.iter().for_each(|range| drop(get(&cache, range.clone())));
+    for (serial, range) in entries.iter().enumerate() {
+        let inside = [(); 200].map(|()| rng.usize(range.clone()));
+        for start in inside.into_iter().chain([range.start, range.end - 1]) {
+            assert_eq!(get(&cache, start..rng.usize(start..range.end) + 1).serial, serial);
+        }
+        simulator.unmap(range.end - 1..range.end);
+        assert!(inside.iter().all(|&start| get(&cache, start..start + 1).serial != serial));
+    }
 }
 
 #[test]

@@ -50,7 +50,7 @@ proptest! {
     /// Every handle is kept, so the list of them is the model of the index.
     #[test]
     fn a_get_hits_exactly_when_a_live_entry_serves_it(steps in steps()) {
-        let (simulator, cache) = cache(Mock::new(), |b| b);
+        let (simulator, cache) = cache(Mock::new(), |b| b.remote_keys(true));
         let mut live: Vec<Handle<Mock>> = Vec::new();
         for step in steps {
             match step {
@@ -60,7 +60,9 @@ proptest! {
                     prop_assert!(serves(&handle, &range, access) && handle.is_cached());
                     prop_assert_eq!(live.iter().any(|entry| entry.serial == handle.serial), expected);
                     if !expected {
-                        live.retain(|entry| !serves(&handle, &entry.range, entry.access));
+                        // Where many overlap, some make way.
+                        let is_crowded = live.iter().filter(|entry| overlap(&entry.range, &handle.range)).count() > 8;
+                        live.retain(|entry| !serves(&handle, &entry.range, entry.access) && (!is_crowded || entry.is_cached()));
                         live.push(handle);
                     }
                 }
@@ -83,7 +85,7 @@ proptest! {
     #[test]
     fn under_limits_nothing_is_stale_or_leaked(steps in steps(), entries in 1..12usize, limit in 1..2000usize, order in 12..22u32) {
         let mock = Mock::new();
-        let (simulator, cache) = cache(mock.clone(), |b| b.max_entries(entries).max_bytes(limit * PAGE).alignment(1 << order));
+        let (simulator, cache) = cache(mock.clone(), |b| b.remote_keys(order % 2 == 0).max_entries(entries).max_bytes(limit * PAGE).alignment(1 << order));
         let (mut held, mut stale, mut gets) = (Vec::new(), BTreeSet::<usize>::new(), 0);
         for step in steps {
             if let Step::Unmap(range) | Step::Invalidate(range) = &step {

@@ -3,42 +3,14 @@
 mod common;
 
 use common::*;
-use fastrand::Rng;
 use std::{
-    collections::BTreeMap,
     io,
     ops::Range,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
-use ummunotify::{Access, Backend, Cache, Error, Handle, Policy, Simulator};
+use ummunotify::{Access, Backend, Error, Policy};
 
 const KIB: usize = 1 << 10;
-
-/// Bytes of the imaginary buffer, which starts 16 bytes into a page, as `malloc` would have it.
-fn bytes(range: Range<usize>) -> Range<usize> {
-    pages(0..0).start + 16 + range.start..pages(0..0).start + 16 + range.end
-}
-
-fn whole_pages(range: &Range<usize>) -> Range<usize> {
-    range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE)
-}
-
-/// A backend that can have `budget` bytes and `slots` regions at once, with its clones.
-fn limited(
-    budget: usize,
-    slots: usize,
-    check: impl Fn(&Range<usize>, Access) -> io::Result<()> + Send + Sync + 'static,
-) -> Mock {
-    Mock::seeing_log(move |range, access, log| {
-        check(range, access)?;
-        let pinned: usize = log.alive.values().map(Range::len).sum();
-        if pinned + range.len() > budget || log.alive.len() >= slots {
-            errno(libc::ENOMEM)
-        } else {
-            Ok(())
-        }
-    })
-}
 
 #[test]
 fn a_pass_over_an_array_registers_each_chunk_once_and_the_next_only_hits() {
@@ -81,8 +53,18 @@ fn neighbours_that_cannot_be_one_registration_both_stay() {
 }
 
 #[test]
-fn a_remote_key_opens_only_its_own_pages() {
-    let (_simulator, cache) = cache(Mock::new(), |b| b);
+fn a_key_has_the_pages_and_rights_of_its_get_and_ends_with_its_handle() {
+    let (_simulator, cache) = cache(Mock::new(), |b| b.alignment(2 << 20));
+    let wide = try_get(&cache, pages(0..10), Access::REMOTE_WRITE).unwrap();
+    let key = try_get(&cache, bytes(PAGE..PAGE + 64), Access::REMOTE_READ).unwrap();
+    assert_eq!((&key.range, key.access), (&pages(1..2), Access::REMOTE_READ));
+    drop((wide, key));
+    assert_eq!(cache.backend().alive(), []);
+}
+
+#[test]
+fn cached_keys_are_never_merged() {
+    let (_simulator, cache) = cache(Mock::new(), |b| b.remote_keys(true));
     let buffers = (0..200).map(|n| bytes(n * 5008..n * 5008 + 5000));
     for range in buffers.chain((0..20).map(|page| pages(page..page + 16))) {
         assert_eq!(
@@ -90,6 +72,7 @@ fn a_remote_key_opens_only_its_own_pages() {
             whole_pages(&range)
         );
     }
+    assert!(cache.stats().entries > 0);
 }
 
 #[test]
@@ -123,7 +106,7 @@ fn a_get_that_is_not_cached_keeps_an_alignment_that_the_backend_needs() {
 
 #[test]
 fn a_cache_that_is_out_of_memory_evicts_anothers_idle_entries() {
-    let mock = limited(8 << 20, usize::MAX, |_, _| Ok(()));
+    let mock = Mock::limited(8 << 20, usize::MAX, |_, _| Ok(()));
     let [(_, first), (_, second)] = [(); 2].map(|()| cache(mock.clone(), |b| b));
     for buffer in 0..3 {
         get([&first, &first, &second][buffer], pages(1000 * buffer..1000 * buffer + 768));
@@ -180,81 +163,43 @@ fn a_get_beyond_the_backends_longest_is_refused_at_once() {
     assert_eq!(cache.backend().waits.load(Relaxed), 0);
 }
 
-/// Where a workload's gets fall.
-#[derive(Clone, Copy, PartialEq)]
-enum Pattern {
-    /// Whole buffers that lie side by side, as on a heap.
-    Buffers,
-    Stream,
-    SlidingWindow,
-    Anywhere,
-}
-
-/// Runs one random workload on a few caches, beside a model of the same program with no cache.
-fn hold_the_rule(seed: u64) {
-    let mut rng = Rng::with_seed(seed);
-    let pattern = rng
-        .choice([Pattern::Buffers, Pattern::Stream, Pattern::SlidingWindow, Pattern::Anywhere])
-        .unwrap();
-    let (budget, slots, longest) =
-        (rng.usize(16..600) * PAGE, rng.usize(2..60), rng.usize(8..200) * PAGE);
-    let read_only = pages(rng.usize(..400)..400).start;
-    let check = move |range: &Range<usize>, access: Access| match range {
-        range if range.len() > longest => errno(libc::EINVAL),
-        range if range.contains(&read_only) && access.contains(Access::WRITE) => {
-            errno(libc::EFAULT)
-        }
-        _ => Ok(()),
-    };
-    let mock = limited(budget, slots, check);
-    let new_cache = |_| {
-        let limit = if rng.bool() { usize::MAX } else { rng.usize(PAGE..2 * budget) };
-        cache(mock.clone(), |b| b.max_bytes(limit).max_entries(rng.usize(1..200)))
-    };
-    let caches: Vec<(Simulator, Cache<Mock>)> = (0..1 + seed % 3).map(new_cache).collect();
-
-    let (size, most_held) = (rng.usize(1..40 * PAGE), rng.choice([0, 2, 16, 64]).unwrap());
-    let mut held: Vec<(usize, Handle<Mock>)> = Vec::new();
-    let mut uncached_bytes = 0;
-    for step in 0..400 {
-        let (start, len) = match pattern {
-            Pattern::Buffers => (rng.usize(..30) * (size + PAGE), size + PAGE),
-            Pattern::Stream => (step % 150 * size, size),
-            Pattern::SlidingWindow => (step % 150 * (size / 8 + 1), size),
-            Pattern::Anywhere => (rng.usize(..400 * PAGE), 1 + rng.usize(..2 * size)),
-        };
-        let (range, access) =
-            (bytes(start..start + len), Access::from_bits_truncate(rng.u8(1..12)));
-        let needed = whole_pages(&range);
-        if rng.u8(..20) == 0 {
-            caches.iter().for_each(|(simulator, _)| simulator.unmap(needed.clone()));
-        }
-        while held.len() > most_held || !held.is_empty() && rng.u8(..3) == 0 {
-            held.swap_remove(rng.usize(..held.len()));
-        }
-        let in_use: usize = held.iter().map(|(len, _)| len).sum();
-        if check(&needed, access).is_err() || in_use + needed.len() > budget || held.len() >= slots
-        {
-            continue;
-        }
-        uncached_bytes += needed.len();
-        match try_get(&caches[rng.usize(..caches.len())].1, range, access) {
-            Ok(handle) => held.push((needed.len(), handle)),
-            Err(error) => {
-                // The one exception: a handle to part of a longer entry keeps all of that pinned.
-                let kept = BTreeMap::from_iter(
-                    held.iter().map(|(_, handle)| (handle.serial, handle.range.len())),
-                );
-                let is_excused = pattern != Pattern::Buffers
-                    && kept.values().sum::<usize>() + needed.len() > budget;
-                assert!(is_excused, "seed {seed}, step {step}: {error}");
-            }
-        }
-        assert!(mock.log().bytes <= 2 * uncached_bytes, "seed {seed}, step {step}");
+#[test]
+fn handles_to_parts_of_dead_entries_keep_no_more_than_max_bytes() {
+    let (simulator, cache) = cache(Mock::new(), |b| b.max_bytes(2 << 20));
+    let mut held = Vec::new();
+    for first in (0..1000).map(|round| round * 256) {
+        get(&cache, pages(first..first + 256));
+        held.push(get(&cache, pages(first..first + 1)));
+        simulator.unmap(pages(first + 1..first + 256));
     }
+    assert!(cache.stats().pinned_bytes <= (2 << 20) + held.len() * PAGE, "{}", cache.stats());
 }
 
 #[test]
-fn random_workloads_succeed_and_register_at_most_twice_the_bytes() {
-    (0..600).for_each(hold_the_rule);
+fn held_windows_do_not_pile_up_in_the_cache() {
+    let (_simulator, cache) = cache(Mock::new(), |b| b);
+    let held = Vec::from_iter((0..1000).map(|page| get(&cache, pages(page..page + 1024))));
+    assert!(cache.stats().entries < 20 && cache.backend().alive().len() == held.len());
+}
+
+#[test]
+fn bytes_that_fit_a_limit_register_though_their_pages_do_not() {
+    struct Bytes;
+    impl Backend for Bytes {
+        type Region = ();
+
+        unsafe fn register(&self, range: Range<usize>, _: Access) -> io::Result<()> {
+            errno(libc::EFAULT).or_else(|error| (range.len() <= 1 << 30).then_some(()).ok_or(error))
+        }
+
+        fn rejects_unmapped(&self) -> bool {
+            true
+        }
+
+        fn takes_any_bytes(&self) -> bool {
+            true
+        }
+    }
+    let (_simulator, cache) = cache(Bytes, |b| b);
+    assert_eq!(get(&cache, bytes(0..1 << 30)).registered_range(), bytes(0..1 << 30));
 }

@@ -1,6 +1,5 @@
 //! Certain regions. That no real change is called kept is in `stale::matrix`, and in `races`.
 
-use serial_test::serial;
 use std::ops::Range;
 use vm_tests::{device::*, huge_size, is_offered, memory::*, page_size, pin::Pin, system};
 
@@ -45,7 +44,6 @@ fn splitting_a_huge_page_keeps_a_region() {
 }
 
 #[test]
-#[serial]
 fn reclaim_of_a_pinned_shared_page_keeps_a_region() {
     system::provide_swap();
     let memory = Mapping::shared(8);

@@ -1,4 +1,3 @@
-use serial_test::serial;
 use vm_tests::{
     device::*, huge_size, is_offered, memory::*, page_size, pin::Pin, process::*, system,
 };
@@ -69,7 +68,6 @@ fn mprotect_is_reported_only_over_a_whole_aligned_pud() {
 
 /// The case that the exception is for.
 #[test]
-#[serial]
 fn mprotect_that_drops_shared_hugetlb_tables_is_reported() {
     system::provide_huge_pages();
     let (mut memory, dev) = (Mapping::reserve(pud_size(), pud_size()), Dev::open());

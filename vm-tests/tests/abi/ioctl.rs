@@ -1,5 +1,4 @@
 use nix::errno::Errno::{EAGAIN, EFAULT, EINVAL, ENOSPC, ENOTTY};
-use serial_test::serial;
 use vm_tests::{device::*, memory::*, page_size, system};
 
 #[test]
@@ -107,7 +106,6 @@ fn each_bad_request_has_its_errno() {
 }
 
 #[test]
-#[serial]
 fn the_limit_is_per_file_and_gives_enospc() {
     assert_eq!(Dev::open().info("max-regions"), 4_194_304);
     let _module = system::Module::with("max_regions=3");
@@ -120,7 +118,6 @@ fn the_limit_is_per_file_and_gives_enospc() {
 }
 
 #[test]
-#[serial]
 fn a_bad_parameter_stops_the_load() {
     let _module = system::Module::unloaded();
     assert_eq!(system::insmod("in_flight_slots=5000"), Err(EINVAL));

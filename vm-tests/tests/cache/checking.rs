@@ -1,7 +1,6 @@
 //! The checking mode, which needs real page frames.
 
 use super::*;
-use serial_test::serial;
 use ummunotify::Error;
 use vm_tests::{memory::*, process::*};
 
@@ -16,7 +15,6 @@ fn get_after_a_discard() -> ummunotify::Result<Handle<FixedBuffers>> {
 }
 
 #[test]
-#[serial]
 fn it_passes_a_sound_module_and_catches_one_with_a_broken_filter() {
     assert!(get_after_a_discard().is_ok());
     let _module = system::Module::with_a_broken_filter();

@@ -6,10 +6,9 @@ use std::{
     io::{Read, Write},
     os::{fd::AsRawFd, unix::net::UnixStream},
 };
-use ummunotify::Error;
 use vm_tests::{memory::*, process::*};
 
-/// Gives the number of the cache's descriptor to `thief`, and checks that the cache leaves it alone.
+/// Gives the number of the cache's descriptor to `thief`, and checks that the cache goes on without it.
 fn steal(thief: &impl AsRawFd) {
     let (memory, rig) = (Mapping::pages(2), Rig::new());
     let number = rig.cache.fd().unwrap().as_raw_fd();
@@ -17,15 +16,11 @@ fn steal(thief: &impl AsRawFd) {
     // SAFETY: It breaks the cache's ownership of that descriptor, which is the test.
     assert_eq!(unsafe { libc::dup2(thief.as_raw_fd(), number) }, number);
     assert!(rig.get(memory.page(0)).is_cached());
-    let fails = |page| {
-        let error = try_get(&rig.cache, memory.page(page), Access::READ).unwrap_err();
-        assert!(
-            matches!(error, Error::DescriptorLost) && error.to_string().contains("close_range")
-        );
-    };
-    fails(1);
-    replace(memory.page(0));
-    fails(0);
+    for page in [1, 0, 1, 0] {
+        assert!(rig.get(memory.page(page)).is_cached());
+        replace(memory.page(page));
+    }
+    assert_ne!(rig.cache.fd().unwrap().as_raw_fd(), number);
     drop(rig);
     assert!(std::fs::read_link(format!("/proc/self/fd/{number}")).is_ok(), "it closed the thief's");
 }
@@ -57,7 +52,7 @@ fn another_cache_keeps_its_watches() {
 fn a_reaper_whose_descriptors_have_gone_neither_hangs_nor_writes_to_their_heirs() {
     in_child(|| {
         let first = File::open("/dev/null").unwrap().as_raw_fd();
-        let cache = caching(AcceptsAnything).reaper(true).build().unwrap();
+        let cache = caching(AcceptsAnything).build().unwrap();
         let memory = Mapping::pages(1);
         try_get(&cache, memory.range(), Access::READ).unwrap();
         discard(memory.range());

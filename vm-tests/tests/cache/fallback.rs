@@ -1,7 +1,6 @@
 //! The whole API with the device absent, denied, or full.
 
 use super::*;
-use serial_test::serial;
 use ummunotify::{Error, Hooks, Support};
 use vm_tests::{memory::*, process::*};
 
@@ -38,14 +37,12 @@ fn cannot_open(expected: &str) {
 }
 
 #[test]
-#[serial]
 fn it_works_uncached_with_no_device() {
     let _module = system::Module::unloaded();
     cannot_open("modprobe ummunotify");
 }
 
 #[test]
-#[serial]
 fn it_works_uncached_with_a_denied_device() {
     let _module = system::Module::restricted();
     in_child(|| {
@@ -55,7 +52,6 @@ fn it_works_uncached_with_a_denied_device() {
 }
 
 #[test]
-#[serial]
 fn it_works_uncached_with_a_full_device() {
     let _module = system::Module::with("max_regions=0");
     works_uncached(|rig| rig.cache.last_refusal().unwrap().to_string(), "max_regions");

@@ -52,11 +52,11 @@ fn caching<B: Backend>(backend: B) -> Builder<B> {
     Cache::builder(backend).policy(Policy::Required)
 }
 
-fn try_get<B: Backend>(
-    cache: &Cache<B>,
+fn try_get<B: Backend, S: ummunotify::Sharing>(
+    cache: &Cache<B, S>,
     range: Range<usize>,
     access: Access,
-) -> ummunotify::Result<Handle<B>> {
+) -> ummunotify::Result<Handle<B, S>> {
     // SAFETY: Devices here touch only words that no Rust reference points to.
     unsafe { cache.get(range, access) }
 }

@@ -96,17 +96,38 @@ fn a_low_memlock_limit_evicts_idle_entries_only() {
 }
 
 #[test]
-fn the_reaper_unpins_freed_memory() {
+fn freed_memory_is_unpinned_with_no_further_call() {
+    fn check<S: ummunotify::Sharing>(
+        build: impl Fn(Builder<FixedBuffers>) -> ummunotify::Result<Cache<FixedBuffers, S>>,
+    ) {
+        in_child(|| {
+            become_nobody();
+            let (memory, ring, baseline) = (Mapping::pages(2048), Ring::default(), pinned_bytes());
+            let cache = build(caching(FixedBuffers::new(ring.ring(), 4).unwrap())).unwrap();
+            try_get(&cache, memory.range(), Access::READ).unwrap();
+            assert_eq!((pinned_bytes() - baseline, threads()), (memory.len, 2));
+            drop(memory);
+            eventually("the pins go", || pinned_bytes() == baseline);
+            drop(cache);
+            eventually("the thread ends", || threads() == 1);
+        });
+    }
+    check(Builder::build);
+    check(Builder::build_local);
+}
+
+#[test]
+fn the_reaper_takes_no_signal_and_keeps_no_process_alive() {
+    use nix::sys::signal::{kill, SigSet, Signal};
     in_child(|| {
-        become_nobody();
-        let (memory, rig) = (Mapping::pages(2048), Rig::with(4, |b| b.reaper(true)));
-        let baseline = pinned_bytes();
-        rig.get(memory.range());
-        assert_eq!((pinned_bytes() - baseline, threads()), (memory.len, 2));
-        drop(memory);
-        eventually("the pins go", || pinned_bytes() == baseline);
-        drop(rig);
-        eventually("the thread ends", || threads() == 1);
+        let (memory, cache) = (Mapping::pages(1), caching(AcceptsAnything).build().unwrap());
+        try_get(&cache, memory.range(), Access::READ).unwrap();
+        assert_eq!(threads(), 2);
+        let signals = SigSet::from(Signal::SIGUSR1);
+        signals.thread_block().and(kill(nix::unistd::getpid(), Signal::SIGUSR1)).unwrap();
+        assert_eq!(signals.wait(), Ok(Signal::SIGUSR1));
+        // SAFETY: It ends this thread alone, whose stack nothing else uses.
+        unsafe { libc::syscall(libc::SYS_exit, 0) };
     });
 }
 
@@ -114,7 +135,7 @@ fn the_reaper_unpins_freed_memory() {
 fn polling_unpins_freed_memory_with_no_thread() {
     in_child(|| {
         become_nobody();
-        let (memory, rig) = (Mapping::pages(16), Rig::new());
+        let (memory, rig) = (Mapping::pages(16), Rig::with(4, |b| b.reaper(false)));
         let (baseline, fd) = (pinned_bytes(), rig.cache.fd().unwrap());
         rig.get(memory.range());
         assert!(!is_readable(fd) && threads() == 1);

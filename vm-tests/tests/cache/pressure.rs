@@ -36,15 +36,45 @@ fn a_stream_with_64_chunks_in_flight_fits() {
 
 #[test]
 fn two_caches_in_one_process_take_turns() {
-    for max_bytes in [None, Some(usize::MAX)] {
-        with_8_mib(|| {
-            let buffers = [(); 3].map(|()| buffer(3 * MIB));
-            let rigs = [(); 2]
-                .map(|()| Rig::with(8, |b| max_bytes.into_iter().fold(b, Builder::max_bytes)));
-            buffers.iter().for_each(|buffer| drop(rigs[0].get(buffer.range())));
-            rigs[1].get(buffers[0].range());
+    with_8_mib(|| {
+        let buffers = [(); 3].map(|()| buffer(3 * MIB));
+        let rigs = [(); 2].map(|()| Rig::with(8, |b| b.max_bytes(usize::MAX)));
+        buffers[..2].iter().for_each(|buffer| drop(rigs[0].get(buffer.range())));
+        assert!(rigs[1].get(buffers[2].range()).is_cached());
+        assert!(rigs[0].cache.stats().evictions > 0);
+    });
+}
+
+#[test]
+fn a_sleeping_threads_own_cache_gives_way() {
+    with_8_mib(|| {
+        let (buffers, turn) =
+            ([3, 3, 5].map(|size| buffer(size * MIB)), std::sync::Barrier::new(2));
+        let builder =
+            |ring: &Ring| caching(FixedBuffers::new(ring.ring(), 8).unwrap()).max_bytes(6 * MIB);
+        let is_cached = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let cache = builder(&Ring::default()).build_local().unwrap();
+                buffers[..2].iter().for_each(|it| drop(try_get(&cache, it.range(), Access::READ)));
+                [turn.wait(), turn.wait()];
+            });
+            turn.wait();
+            let cache = builder(&Ring::default()).build_local().unwrap();
+            let result = try_get(&cache, buffers[2].range(), Access::READ).map(|it| it.is_cached());
+            (result, turn.wait()).0
         });
-    }
+        assert!(is_cached.unwrap());
+    });
+}
+
+#[test]
+fn a_handle_to_one_page_leaves_room_for_the_rest_of_the_limit() {
+    with_8_mib(|| {
+        let (buffers, rig) = ([2 * MIB, 7 * MIB].map(buffer), Rig::new());
+        assert!(rig.get(buffers[0].range()).is_cached());
+        let _held = rig.get(buffers[0].page(0));
+        rig.get(buffers[1].range());
+    });
 }
 
 #[test]
@@ -93,19 +123,45 @@ fn a_program_that_locks_all_its_memory_can_build_caches() {
 
 #[test]
 fn a_dead_pin_does_not_get_a_job_killed() {
-    let cgroup = system::Cgroup::new("dead-pin", 160 * MIB);
+    let cgroup = system::Cgroup::new("dead-pin", 64 * MIB);
     in_child(|| {
         cgroup.join();
-        let (first, rig) = (buffer(100 * MIB), Rig::new());
-        assert!(!rig.get(first.range()).is_cached());
+        let (first, rig) = (buffer(15 * MIB), Rig::new());
+        assert!(rig.get(first.range()).is_cached());
         drop(first);
         if !vm_tests::is_offered("prompt-unpinning") {
             vm_tests::eventually("the kernel unpins", || {
-                cgroup.number("memory.current", "") < 50 << 20
+                cgroup.number("memory.current", "") < 5 << 20
             });
         }
-        buffer(100 * MIB);
+        buffer(54 * MIB);
     });
+}
+
+#[test]
+fn processes_that_no_launcher_counts_share_a_quarter_of_their_job() {
+    let (cgroup, totals) =
+        (system::Cgroup::new("census", 160 * MIB), Mapping::new(Kind::Memfd, page_size()));
+    let work = |index: usize| {
+        cgroup.join();
+        let (memory, cache) =
+            (Mapping::reserve(40 * MIB, page_size()), caching(AcceptsAnything).build().unwrap());
+        protect(memory.range(), READ_WRITE).unwrap();
+        for start in memory.range().step_by(MIB) {
+            try_get(&cache, start..start + MIB, Access::READ).unwrap();
+        }
+        while load(totals.start + 32) == 0 {
+            store(totals.start + 8 * index, cache.stats().pinned_bytes as u64);
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+    };
+    (0..5).for_each(|index| store(totals.start + 8 * index, 0));
+    let children = [0, 1, 2, 3].map(|index| fork(|| work(index)));
+    vm_tests::eventually("each has its share", || {
+        (0..4).all(|index| (8 << 20..=10 << 20).contains(&load(totals.start + 8 * index)))
+    });
+    store(totals.start + 32, 1);
+    children.into_iter().for_each(Child::succeeds);
 }
 
 #[test]

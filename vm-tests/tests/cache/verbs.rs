@@ -44,7 +44,8 @@ fn read_only_memory_can_be_sent_and_stays_fresh() {
     let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
-    assert!(try_get(&rdma.cache, memory.range(), Access::WRITE).is_err());
+    let error = try_get(&rdma.cache, memory.range(), Access::WRITE).unwrap_err().to_string();
+    assert!(!error.contains("io_uring"), "{error}");
     // Where every pin copies a read-only page, every pin fires its own watch.
     let before = frame(memory.start);
     let is_cached = try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached();
@@ -67,16 +68,21 @@ fn a_stronger_get_never_reuses_a_weaker_entry() {
 }
 
 #[test]
+fn a_peer_cannot_write_with_a_key_that_has_been_put() {
+    let (memory, mut rdma) = (Mapping::pages(2), Loop::new());
+    let (from, to) = (memory.start, memory.page(1).start);
+    let source = try_get(&rdma.cache, memory.page(0), Access::READ).unwrap();
+    let key = try_get(&rdma.cache, memory.page(1), Access::REMOTE_WRITE).unwrap().rkey();
+    let (_, value) = (stamp(from), stamp(to));
+    assert!(rdma.link.write(from..from + 8, source.lkey(), to, key).is_err());
+    assert_eq!(load(to), value);
+}
+
+#[test]
 fn both_sides_of_a_fork_see_the_right_bytes_on_verbs() {
     let (memory, mut rdma, go) = (Mapping::pages(1), Loop::new(), nix::unistd::pipe().unwrap());
     let value = stamp(memory.start);
     assert_eq!(rdma.load(memory.start), value);
-    if std::env::var_os("RDMAV_FORK_SAFE").is_some() && !vm_tests::is_offered("copy-on-fork") {
-        // libibverbs leaves registered pages out of a child, so they must not stay cached.
-        let is_mapped = || advise(memory.range(), libc::MADV_NORMAL).is_ok();
-        in_child(|| assert!(!is_mapped()));
-        rdma.cache.flush().unwrap();
-    }
     let child = fork(|| {
         nix::unistd::read(&go.0, &mut [0]).unwrap();
         assert_eq!(load(memory.start), value);
@@ -96,9 +102,11 @@ fn a_raw_domain_gives_keys_that_move_bytes_and_takes_extra_flags() {
     let (memory, mut rdma) = (Mapping::pages(2), Loop::new());
     // SAFETY: The link outlives the caches.
     let raw = || unsafe { RawVerbs::new(rdma.link.domain.pd().as_ptr()) }.unwrap();
-    let [cache, refused] =
-        [RELAXED_ORDERING, 1 << 15].map(|flags| caching(raw().with_flags(flags)).build().unwrap());
-    assert!(try_get(&refused, memory.range(), Access::READ).is_err());
+    let [cache, unknown, remote] = [RELAXED_ORDERING, 1 << 15, 2 | 1]
+        .map(|flags| caching(raw().with_flags(flags)).build().unwrap());
+    assert!(try_get(&unknown, memory.range(), Access::READ).is_err());
+    let error = try_get(&remote, memory.range(), Access::READ).unwrap_err();
+    assert!(error.to_string().contains("in each get"), "{error}");
     for _ in 0..2 {
         replace(memory.range());
         let (value, to) = (stamp(memory.start), memory.page(1).start);

@@ -1,6 +1,5 @@
 //! Watching never blocks the watched, and never piles up work.
 
-use serial_test::serial;
 use std::{
     os::fd::AsFd,
     sync::atomic::{AtomicU64, Ordering},
@@ -25,7 +24,6 @@ fn untouched_pages_and_a_stack_can_be_touched() {
 }
 
 #[test]
-#[serial]
 fn calls_on_unfaulted_buffers_during_unmaps_and_reclaim() {
     system::provide_swap();
     let (memory, buffer, dev) = (Mapping::pages(4), Mapping::pages(1), Dev::open());

@@ -1,7 +1,6 @@
 //! Processes die at awkward moments, and the module can still be unloaded.
 
 use nix::errno::Errno;
-use serial_test::serial;
 use std::{thread, time::Duration};
 use vm_tests::{device::*, eventually, memory::*, page_size, process::*, system, userfault::*};
 
@@ -26,7 +25,6 @@ fn churn(ready: usize, more: impl Fn()) {
 }
 
 #[test]
-#[serial]
 fn sigkill_mid_call_leaves_nothing_behind() {
     let ready = Mapping::new(Kind::Memfd, page_size());
     for round in 0..25 {
@@ -40,7 +38,6 @@ fn sigkill_mid_call_leaves_nothing_behind() {
 }
 
 #[test]
-#[serial]
 fn the_oom_killer_mid_call_leaves_nothing_behind() {
     let (ready, cgroup) =
         (Mapping::new(Kind::Memfd, page_size()), system::Cgroup::new("oom", 12 << 20));
@@ -58,7 +55,6 @@ fn the_oom_killer_mid_call_leaves_nothing_behind() {
 
 /// One thread holds the file's mutex in a fault that never ends, and another waits behind it.
 #[test]
-#[serial]
 fn sigkill_ends_a_stalled_read() {
     let ready = Mapping::new(Kind::Memfd, page_size());
     let child = fork(|| {
@@ -81,7 +77,6 @@ fn sigkill_ends_a_stalled_read() {
 }
 
 #[test]
-#[serial]
 fn the_opener_exits_or_execs_while_another_holds_the_file() {
     for exec in [false, true] {
         let (shared, (reader, writer)) =
@@ -108,7 +103,6 @@ fn the_opener_exits_or_execs_while_another_holds_the_file() {
 }
 
 #[test]
-#[serial]
 fn rmmod_waits_for_files_and_mappings_100_times() {
     let (memory, _module) = (Mapping::pages(1), system::Module::unloaded());
     for round in 0..100 {

@@ -1,7 +1,6 @@
 //! What one user can take of the node is bounded, and what real jobs bring fits.
 
 use nix::errno::Errno::ENOSPC;
-use serial_test::serial;
 use ummunotify::{Error, Monitor};
 use vm_tests::{device::*, memory::*, page_size, process::*, system};
 
@@ -45,7 +44,6 @@ fn an_address_space_may_have_1024_files() {
 }
 
 #[test]
-#[serial]
 fn a_user_s_regions_are_limited_over_all_files_and_processes() {
     let limit = Dev::open().info("max-user-regions");
     let memory = system::number("/proc/meminfo", "MemTotal:") << 10;

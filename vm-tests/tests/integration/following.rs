@@ -3,6 +3,7 @@
 use super::{launcher::launch, *};
 
 #[test]
+#[parallel]
 fn the_protection_and_the_options_survive_an_emptied_environment() {
     let ways = "execv execvp execve execvpe execl execlp execle fexecve execveat posix_spawn \
                 posix_spawnp vfork system popen";
@@ -15,6 +16,7 @@ fn the_protection_and_the_options_survive_an_emptied_environment() {
 }
 
 #[test]
+#[parallel]
 fn arguments_and_the_rest_of_the_environment_are_passed_on() {
     for way in ["execl", "execlp", "execle", "posix_spawnp"] {
         assert_eq!(sh(&format!("ummunotify run -q start {way} /usr/bin/echo 'a b'")), "a b\n");
@@ -29,6 +31,7 @@ fn arguments_and_the_rest_of_the_environment_are_passed_on() {
 }
 
 #[test]
+#[parallel]
 fn a_program_that_cannot_load_the_preload_does_not_get_it() {
     assert_eq!(sh("ummunotify run -q sh -c 'client32; :'"), sh("client32"));
     let output = prints("ummunotify run sh -c 'elder; :'", &["elder is uncached", "glibc 2.34"]);
@@ -37,6 +40,7 @@ fn a_program_that_cannot_load_the_preload_does_not_get_it() {
 }
 
 #[test]
+#[parallel]
 fn a_helper_that_uses_no_transport_never_stops_the_job() {
     let (status, output) =
         launch("ummunotify run --require sh -c 'mount --version && release-static'");
@@ -44,6 +48,7 @@ fn a_helper_that_uses_no_transport_never_stops_the_job() {
 }
 
 #[test]
+#[parallel]
 fn a_part_of_the_job_can_turn_us_off() {
     prints("ummunotify run -q env UMMUNOTIFY_CACHE=off ucp", &["WRONG"]);
 }

@@ -3,7 +3,15 @@
 use super::{launcher::launch, mpi::*, *};
 use serde_json::Value;
 
-const REPORT: &str = "/tmp/hunt.jsonl";
+/// The name of a file that each test has to itself.
+struct Report;
+const REPORT: Report = Report;
+
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "/tmp/{}.jsonl", std::thread::current().name().unwrap())
+    }
+}
 
 /// Runs `command` with `LAUNCH` standing for the launcher. Returns what it printed, and the summary.
 fn hunt(options: &str, command: &str) -> (String, Value) {
@@ -20,6 +28,7 @@ fn passes_through(trace: &Value, function: &str) {
 }
 
 #[test]
+#[parallel]
 fn a_killed_jobs_report_names_the_buffer_and_both_functions() {
     for (stack, scene, mapping, change, function) in [
         (PML_UCX, "ftruncate kill", "/memfd:buffer (deleted)", "truncated", "reset_scratch_file"),
@@ -46,6 +55,7 @@ fn a_killed_jobs_report_names_the_buffer_and_both_functions() {
 }
 
 #[test]
+#[serial]
 fn a_healthy_job_is_never_accused() {
     let future = format!("{FUTURE} {}", open_mpi(PML_UCX));
     for mpirun in [open_mpi(PML_UCX), open_mpi(BTL_UCT), open_mpi(MTL_OFI), future] {
@@ -63,6 +73,7 @@ fn a_healthy_job_is_never_accused() {
 }
 
 #[test]
+#[parallel]
 fn each_change_to_a_live_window_is_reported_once_and_the_job_goes_on() {
     for stack in [PML_UCX, BTL_UCT] {
         let (output, summary) = hunt("", &format!("{} LAUNCH hunt windows", open_mpi(stack)));
@@ -79,6 +90,7 @@ fn each_change_to_a_live_window_is_reported_once_and_the_job_goes_on() {
 }
 
 #[test]
+#[parallel]
 fn a_record_is_true_however_the_process_ends() {
     for end in ["15", "9", "_exit", "exec", "worker"] {
         let (output, summary) = hunt("", &format!("END={end} LAUNCH rcache"));
@@ -98,6 +110,7 @@ fn a_record_is_true_however_the_process_ends() {
 }
 
 #[test]
+#[parallel]
 fn a_miss_is_recorded_though_the_transport_is_never_called_again() {
     for (options, end) in [("", "later"), ("--trace", "at-once")] {
         let (_, summary) = hunt(options, &format!("END={end} LAUNCH rcache"));
@@ -109,6 +122,7 @@ fn a_miss_is_recorded_though_the_transport_is_never_called_again() {
 }
 
 #[test]
+#[parallel]
 fn a_replaced_caches_misses_are_listed_too() {
     let (_, summary) = hunt("", "LAUNCH fabric-static changes");
     assert!(
@@ -118,6 +132,7 @@ fn a_replaced_caches_misses_are_listed_too() {
 }
 
 #[test]
+#[parallel]
 fn an_unknown_transport_is_stopped_before_it_posts_stale_pages() {
     let posts = ["send", "recv", "wr", "list"].map(|post| (post, "truncate", "truncated"));
     let changes = [
@@ -143,6 +158,7 @@ fn an_unknown_transport_is_stopped_before_it_posts_stale_pages() {
 }
 
 #[test]
+#[parallel]
 fn an_unknown_transport_whose_posted_pages_are_intact_goes_on() {
     for (change, missed) in [("free", 0), ("harmless", 0), ("elsewhere", 1)] {
         let (output, summary) = hunt("", &format!("LAUNCH stranger send {change}"));
@@ -152,6 +168,7 @@ fn an_unknown_transport_whose_posted_pages_are_intact_goes_on() {
 }
 
 #[test]
+#[parallel]
 fn only_trace_takes_the_signal() {
     let handles_it = |options| {
         let mask =
@@ -163,6 +180,7 @@ fn only_trace_takes_the_signal() {
 }
 
 #[test]
+#[parallel]
 fn each_run_speaks_once() {
     let step = format!("export SLURM_JOB_ID={} SLURM_STEP_ID=0", fastrand::u32(..));
     let ranks = format!("for r in 0 1 2; do SLURM_PROCID=$r PMI_FD=9 sh -c '{FUTURE} ummunotify run --require rcache; :'; done");
@@ -173,6 +191,7 @@ fn each_run_speaks_once() {
 }
 
 #[test]
+#[parallel]
 fn the_innermost_launchers_rank_counts() {
     let torchrun = "for r in 0 1 2; do RANK=$r WORLD_SIZE=3 LAUNCH rcache; done";
     for launcher in [
@@ -190,6 +209,7 @@ fn the_innermost_launchers_rank_counts() {
 }
 
 #[test]
+#[parallel]
 fn a_reports_name_and_its_records_tell_jobs_apart() {
     let job = "SLURM_JOB_ID=12 SLURM_STEP_ID=3 SLURM_PROCID=4 USER=u";
     launch(&format!("{job} ummunotify run --report 'r-%j-%J-%t-%u-100%' rcache"));
@@ -204,6 +224,7 @@ fn a_reports_name_and_its_records_tell_jobs_apart() {
 }
 
 #[test]
+#[parallel]
 fn the_doctor_foresees_a_programs_caches() {
     for (before, program, wanted) in [
         ("", "ucp", "UCX 1.18.1 would be watched ("),

@@ -15,6 +15,7 @@ fn ranks(numbers: &str, settings: &str) -> String {
 }
 
 #[test]
+#[parallel]
 fn it_passes_on_arguments_signals_and_the_exit_status() {
     let echo = "/usr/bin/printf '[%s]' --json 'a b' '' -- --quiet";
     for dashes in ["", "--"] {
@@ -30,6 +31,7 @@ fn it_passes_on_arguments_signals_and_the_exit_status() {
 }
 
 #[test]
+#[parallel]
 fn it_names_the_cause_when_it_cannot_start() {
     for (script, status, cause) in [
         ("ummunotify run no-such-program", 127, "no-such-program"),
@@ -37,7 +39,7 @@ fn it_names_the_cause_when_it_cannot_start() {
         ("ummunotify run --report /no/such/file true", 125, "/no/such/file"),
         ("UMMUNOTIFY_CACHE=sometimes ummunotify run true", 125, "auto, required or off"),
         ("UMMUNOTIFY_CACHE=off ummunotify run --require true", 125, "drop either"),
-        ("ummunotify run --json true", 2, "--report"),
+        ("ummunotify run --json true", 2, "--json"),
         ("ummunotify run", 2, "PROGRAM"),
     ] {
         let result = launch(script);
@@ -46,6 +48,7 @@ fn it_names_the_cause_when_it_cannot_start() {
 }
 
 #[test]
+#[parallel]
 fn it_finds_the_preload_beside_itself_and_keeps_another() {
     let script = "d=$(mktemp -d); mkdir $d/bin $d/lib; cp $STAGE/bin/ummunotify $d/bin
         $d/bin/ummunotify run true; echo $?
@@ -64,11 +67,13 @@ fn it_finds_the_preload_beside_itself_and_keeps_another() {
 }
 
 #[test]
+#[parallel]
 fn a_program_with_address_sanitizer_starts() {
     assert_eq!(sh("ummunotify run --quiet capi-asan"), sh("capi-asan"));
 }
 
 #[test]
+#[parallel]
 fn it_says_in_one_line_what_was_protected() {
     assert_eq!(launch("rcache"), (0, "cached, stale\n".into()));
     let line = "ummunotify: protected: UCX 1.18.1 test is watched (2 registered, 1 changed, 1 missed by its own hooks)\n";
@@ -83,12 +88,14 @@ fn it_says_in_one_line_what_was_protected() {
 }
 
 #[test]
+#[parallel]
 fn a_process_that_uses_no_transport_gets_no_thread_and_no_descriptor() {
     let list = |run| launch(&format!("{run} ls /proc/self/fd /proc/self/task")).1.lines().count();
     assert_eq!(list("ummunotify run --quiet"), list(""));
 }
 
 #[test]
+#[parallel]
 fn rank_0_speaks_and_a_rank_with_news_does_once_for_its_node() {
     let output = ranks("2 0 1", "ummunotify run");
     let lines = Vec::from_iter(output.lines().filter(|line| line.starts_with("ummunotify:")));
@@ -103,6 +110,7 @@ fn rank_0_speaks_and_a_rank_with_news_does_once_for_its_node() {
 }
 
 #[test]
+#[parallel]
 fn the_report_has_a_line_for_each_process() {
     ranks("0 1", "ummunotify run --quiet --report 'a report'");
     launch(&format!("{FUTURE} ummunotify run --keep-caches --report 'a report' rcache"));
@@ -135,6 +143,7 @@ fn without_the_device_it_says_so_or_stops_before_the_program_starts() {
 }
 
 #[test]
+#[parallel]
 fn a_program_that_takes_no_preload_is_uncached() {
     for (program, reason) in [
         ("release-static", "linked statically"),
@@ -153,12 +162,14 @@ fn a_program_that_takes_no_preload_is_uncached() {
 }
 
 #[test]
+#[parallel]
 fn turned_off_it_changes_nothing() {
     let with = |launcher| launch(&format!("UMMUNOTIFY_CACHE=' Off' {launcher} env | sort"));
     assert_eq!(with("ummunotify run --quiet --report /no/such/file"), with(""));
 }
 
 #[test]
+#[parallel]
 fn its_line_never_harms_the_program() {
     let (reader, writer) = nix::unistd::pipe().unwrap();
     drop(reader);
@@ -171,6 +182,7 @@ fn its_line_never_harms_the_program() {
 }
 
 #[test]
+#[parallel]
 fn the_doctor_lists_the_builds_and_whether_we_know_them() {
     let script = "LD_LIBRARY_PATH=$STAGE/future ummunotify doctor";
     let (status, report) = vm_tests::command::run_json(NOBODY, script);

@@ -10,7 +10,7 @@ pub mod states;
 mod ucx;
 mod verbs;
 
-use serial_test::serial;
+use serial_test::{parallel, serial};
 use vm_tests::{process::sh, system::Module};
 
 pub const FRESH: &str = "raw munmap: fresh\nhole punch: fresh\n";
@@ -39,8 +39,8 @@ fn stops(command: &str, reason: &str) -> String {
 }
 
 /// Takes the lines of a file that `--report` has written.
-fn reports(path: &str) -> Vec<serde_json::Value> {
-    let text = std::fs::read_to_string(path).unwrap();
+fn reports(path: impl ToString) -> Vec<serde_json::Value> {
+    let text = std::fs::read_to_string(path.to_string()).unwrap();
     std::fs::remove_file(path).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -53,6 +53,7 @@ pub fn prints(command: &str, wanted: &[&str]) -> String {
 }
 
 #[test]
+#[parallel]
 fn the_c_library_works_from_c_and_cpp_and_under_the_sanitizers() {
     for program in ["capi", "capi-c++", "capi-static", "capi-asan"] {
         assert_eq!(sh(program), format!("ok {}\n", env!("CARGO_PKG_VERSION")), "{program}");
@@ -60,16 +61,19 @@ fn the_c_library_works_from_c_and_cpp_and_under_the_sanitizers() {
 }
 
 #[test]
+#[parallel]
 fn the_c_librarys_other_caches_work_and_a_cancelled_call_completes() {
     assert_eq!(sh("capi-kinds"), "ok\n");
 }
 
 #[test]
+#[parallel]
 fn the_c_library_can_be_loaded_again_and_again() {
     assert_eq!(sh("reload"), "ok\n");
 }
 
 #[test]
+#[parallel]
 fn a_miss_is_clean_under_valgrind() {
     assert_eq!(
         sh("valgrind -q --vgdb=no --read-inline-info=no --error-exitcode=1 capi-kinds miss"),
@@ -85,6 +89,7 @@ fn the_c_library_says_why_and_goes_on_without_the_device() {
 }
 
 #[test]
+#[parallel]
 fn the_libraries_export_only_their_own_symbols() {
     let foreign = |option: &str, library: &str| {
         let symbols = sh(&format!("nm -j --defined-only {option} $STAGE/lib/{library}"));

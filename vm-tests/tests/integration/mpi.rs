@@ -57,6 +57,7 @@ fn is_mended(mpirun: &str, program: &str, results: usize, cache: &str) -> Vec<Va
 }
 
 #[test]
+#[serial]
 fn open_mpi_over_ucx() {
     let mpirun = open_mpi(PML_UCX);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "UCX") {
@@ -66,6 +67,7 @@ fn open_mpi_over_ucx() {
 }
 
 #[test]
+#[serial]
 fn open_mpi_over_its_own_cache() {
     let mpirun = open_mpi(BTL_UCT);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "Open MPI") {
@@ -74,6 +76,7 @@ fn open_mpi_over_its_own_cache() {
 }
 
 #[test]
+#[serial]
 fn open_mpi_over_libfabric() {
     let mpirun = open_mpi(MTL_OFI);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "libfabric") {
@@ -82,27 +85,32 @@ fn open_mpi_over_libfabric() {
 }
 
 #[test]
+#[serial]
 fn mpich() {
     is_mended(&format!("{MPICH} 2"), "mpi-mpich in-use two-sided one-sided", 4, "UCX");
 }
 
 #[test]
+#[serial]
 fn threads_over_ucx() {
     is_mended(&open_mpi(PML_UCX), "mpi threads", 2, "UCX");
     is_mended(&format!("{FUTURE} {}", open_mpi(PML_UCX)), "mpi threads", 2, "UCX 1.99");
 }
 
 #[test]
+#[serial]
 fn threads_over_open_mpis_own_cache() {
     is_mended(&open_mpi(BTL_UCT), "mpi threads", 2, "Open MPI");
 }
 
 #[test]
+#[serial]
 fn threads_over_libfabric() {
     is_mended(&open_mpi(MTL_OFI), "mpi threads", 2, "libfabric");
 }
 
 #[test]
+#[serial]
 fn mpi4py() {
     is_mended(
         &format!("LD_PRELOAD=libonce.so {}", open_mpi(PML_UCX)),
@@ -113,6 +121,7 @@ fn mpi4py() {
 }
 
 #[test]
+#[serial]
 fn what_the_hooks_saw_or_a_pin_caused_is_not_counted_as_missed() {
     // Where write protection is reported, NUMA hinting adds changes that no hook could see.
     let missed = if vm_tests::is_offered("silent-protection") { "missed" } else { "missed_unmaps" };
@@ -126,6 +135,7 @@ fn what_the_hooks_saw_or_a_pin_caused_is_not_counted_as_missed() {
 }
 
 #[test]
+#[serial]
 fn the_preload_serves_open_mpi_under_its_other_name_and_without_the_launcher() {
     let command =
         format!("{} -x LD_PRELOAD=libummunotify-fabric.so mpi two-sided", open_mpi(MTL_OFI));
@@ -145,6 +155,7 @@ pub fn follows_a_spawn(mpirun: &str, program: &str, state: &str) {
 
 /// With or without us, Debian's MPICH cannot spawn, and its Open MPI crashes on several commands.
 #[test]
+#[serial]
 fn spawned_workers_are_launched_as_their_parent_was() {
     follows_a_spawn(&format!("mpirun.openmpi {OPEN_MPI} 1 {MTL_OFI}"), "mpi spawn", "watched");
 }

@@ -17,6 +17,7 @@ fn is_right(command: &str, verdict: &str) {
 }
 
 #[test]
+#[parallel]
 fn a_setting_that_turns_a_cache_on_leaves_it_watched_or_else_off() {
     let conf = "FI_PREFER_SYSCONFIG=1\\nFI_MR_CACHE_MAX_COUNT=64\\nFI_MR_CACHE_MONITOR=memhooks";
     let home = "export HOME=/tmp/home;";
@@ -43,6 +44,7 @@ fn a_setting_that_turns_a_cache_on_leaves_it_watched_or_else_off() {
 }
 
 #[test]
+#[parallel]
 fn a_setting_that_asks_for_no_cache_stands() {
     let in_file = |future| {
         with_file("/tmp/home/ucx.conf", "UCX_RCACHE_ENABLE=n", &format!("HOME=/tmp/home {future}"))
@@ -65,12 +67,14 @@ fn a_setting_that_asks_for_no_cache_stands() {
 }
 
 #[test]
+#[parallel]
 fn ucx_still_warns_of_the_users_unused_variables_and_of_none_of_ours() {
     let output = prints("UCX_NO_SUCH_THING=1 ummunotify run ucp", &["variable: UCX_NO_SUCH_THING"]);
     assert_eq!(output.matches("unused environment variable").count(), 1, "{output}");
 }
 
 #[test]
+#[parallel]
 fn keeping_caches_leaves_on_only_what_cannot_be_watched() {
     is_right("ummunotify run --keep-caches --require ucp", "is watched");
     prints(&format!("{FUTURE} ummunotify run --keep-caches ucp"), &["WRONG", "is unknown"]);

@@ -3,12 +3,14 @@
 use super::*;
 
 #[test]
+#[parallel]
 fn the_example_is_stale_without_us_and_fresh_with_us() {
     assert_eq!(sh("ucx-example --without"), format!("6 sends, 2 registrations\n{STALE}"));
     assert_eq!(sh("ucx-example"), format!("6 sends, 2 registrations\n{FRESH}"));
 }
 
 #[test]
+#[parallel]
 fn a_future_releases_cache_that_no_switch_turns_off_is_made_to_miss() {
     let cause = "UCX 1.99.9 test is uncached: this ummunotify watches only UCX 1.12 to";
     prints(&format!("{FUTURE} ummunotify run rcache"), &[cause, "uncached, fresh"]);
@@ -19,11 +21,13 @@ fn a_future_releases_cache_that_no_switch_turns_off_is_made_to_miss() {
 }
 
 #[test]
+#[parallel]
 fn a_library_may_pin_from_its_own_cache() {
     prints("ACCESS=1 ummunotify run --require rcache", &["cached, fresh", "test is watched"]);
 }
 
 #[test]
+#[parallel]
 fn a_region_beyond_user_space_stays_cached() {
     let output =
         "cached, stale\nummunotify: protected: UCX 1.18.1 test is watched (0 registered, 0 ";
@@ -31,18 +35,21 @@ fn a_region_beyond_user_space_stays_cached() {
 }
 
 #[test]
+#[parallel]
 fn an_on_demand_region_stays_cached() {
     let output = prints("ACCESS=65 ummunotify run --require rcache", &["0 changed, 0 missed"]);
     assert!(output.starts_with("cached, stale"), "{output}");
 }
 
 #[test]
+#[parallel]
 fn where_ucx_cannot_create_its_cache_ours_takes_over() {
     let output = prints("UCX_MEM_MMAP_HOOK_MODE=none ummunotify run ucp", &["is replaced"]);
     assert!(!output.contains("WRONG") && !output.contains("is watched"), "{output}");
 }
 
 #[test]
+#[parallel]
 fn two_private_copies_are_both_protected() {
     // Even without us, two copies abort if one loads its FUSE module, or if both patch libc.
     let settings = "UCX_MODULES=^fuse NO_HOOKS=1 LD_LIBRARY_PATH=$STAGE/twin";
@@ -57,6 +64,7 @@ fn two_private_copies_are_both_protected() {
 }
 
 #[test]
+#[parallel]
 fn a_plugin_that_is_bound_past_us_is_safe_unless_it_makes_its_own_cache() {
     let command = "ummunotify run plugins deepbind '' $STAGE/lib/rcache.so";
     prints(command, &["cached, stale", "NOT protected: the UCX cache of", "RTLD_DEEPBIND"]);
@@ -65,6 +73,7 @@ fn a_plugin_that_is_bound_past_us_is_safe_unless_it_makes_its_own_cache() {
 }
 
 #[test]
+#[parallel]
 fn a_forked_child_can_have_a_cache_of_its_own() {
     assert_eq!(sh("ummunotify run --quiet rcache fork"), "cached, fresh\n".repeat(2));
 }
@@ -77,6 +86,7 @@ fn a_region_that_the_device_refuses_is_not_kept() {
 }
 
 #[test]
+#[parallel]
 fn a_region_outlives_reclaim_and_a_fork_where_that_is_safe() {
     vm_tests::system::provide_swap();
     prints("DISTURB=1 ACCESS=1 rcache", &["uncached"]);
@@ -85,6 +95,7 @@ fn a_region_outlives_reclaim_and_a_fork_where_that_is_safe() {
 }
 
 #[test]
+#[parallel]
 fn a_cancelled_thread_finishes_its_miss_first() {
     assert_eq!(sh("CANCEL=1 ummunotify run --quiet rcache"), "cached, fresh\n");
 }

@@ -3,12 +3,14 @@
 use super::*;
 
 #[test]
+#[parallel]
 fn overlapping_transfers_get_keys_of_their_own_and_are_cached() {
     let wanted = "overlaps: the same keys, and new keys after a change";
     prints("ummunotify run --require fabric-static overlaps", &[wanted, "is replaced"]);
 }
 
 #[test]
+#[parallel]
 fn what_our_cache_keeps_never_makes_a_pin_fail() {
     prints(
         &format!("ulimit -l 8192; {AS_NOBODY} ummunotify run fabric-static crowds"),
@@ -17,6 +19,7 @@ fn what_our_cache_keeps_never_makes_a_pin_fail() {
 }
 
 #[test]
+#[parallel]
 fn a_tool_that_wraps_libibverbs_can_stand_before_us_or_behind() {
     for preloads in ["libtool.so:$LD_PRELOAD", "$LD_PRELOAD:libtool.so"] {
         for (before, program, state) in [
@@ -39,6 +42,7 @@ fn a_tool_that_wraps_libibverbs_can_stand_before_us_or_behind() {
 }
 
 #[test]
+#[parallel]
 fn a_strangers_pin_is_seen_whichever_way_it_goes() {
     for way in ["plain", "iova", "dlsym", "rereg", "io_uring"] {
         prints(
@@ -51,6 +55,9 @@ fn a_strangers_pin_is_seen_whichever_way_it_goes() {
 }
 
 #[test]
+#[parallel]
 fn a_program_that_uses_our_own_cache_is_no_stranger() {
-    assert!(!sh("ummunotify run vm-tests cache::verbs::").contains("NOT protected"));
+    assert!(
+        !sh("ummunotify run vm-tests cache::verbs:: --skip the_examples").contains("NOT protected")
+    );
 }

@@ -2,7 +2,6 @@
 //!
 //! For unpinned pages the oracle is the physical frame: when it changes, there must be an event.
 
-use serial_test::serial;
 use vm_tests::{
     device::*,
     eventually, huge_size,
@@ -27,7 +26,6 @@ fn moves(memory: &Mapping, action: impl Fn(usize)) {
 }
 
 #[test]
-#[serial]
 fn migration() {
     for kind in Kind::ALL {
         let memory = Mapping::new(kind, huge_size());
@@ -39,7 +37,6 @@ fn migration() {
 }
 
 #[test]
-#[serial]
 fn swap_and_lazy_free() {
     system::provide_swap();
     moves(&Mapping::pages(8), |page| advise(page..page + page_size(), libc::MADV_PAGEOUT).unwrap());
@@ -71,7 +68,6 @@ fn first_write_to_the_zero_page_or_a_private_file() {
 }
 
 #[test]
-#[serial]
 fn same_page_merging() {
     let _run = Knob::set("/sys/kernel/mm/ksm/run", "1");
     let memory = Mapping::pages(8);
@@ -82,7 +78,6 @@ fn same_page_merging() {
 }
 
 #[test]
-#[serial]
 fn khugepaged_leaves_a_pin_fresh_or_is_reported() {
     const SCANS: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/full_scans";
     let _eager =
@@ -101,7 +96,6 @@ fn khugepaged_leaves_a_pin_fresh_or_is_reported() {
 }
 
 #[test]
-#[serial]
 fn numa_balancing_leaves_a_pin_fresh_or_is_reported() {
     let _on = Knob::set("/proc/sys/kernel/numa_balancing", "1");
     in_child(|| {

@@ -3,7 +3,6 @@
 //! The ways are those of `ummunotify selftest`. Here more is asked of them: each must run unless
 //! it is listed as not offered, and must then really be refused.
 
-use serial_test::serial;
 use ummunotify_selftest::{
     pin::Oracle,
     ways::{self, keeps, Way, WAYS},
@@ -38,19 +37,16 @@ fn check(ways: &[Way], oracles: &[Oracle]) {
 }
 
 #[test]
-#[serial]
 fn every_way_is_caught_under_a_fixed_buffer() {
     check(WAYS, &Oracle::ALL);
 }
 
 #[test]
-#[serial]
 fn every_way_is_caught_under_vmsplice() {
     check(WAYS, &[Oracle::Vmsplice]);
 }
 
 #[test]
-#[serial]
 fn compaction_is_caught() {
     let compact = keeps("compaction", &Kind::ALL, |_| {
         Ok(std::fs::write("/proc/sys/vm/compact_memory", "1")?)
@@ -59,13 +55,11 @@ fn compaction_is_caught() {
 }
 
 #[test]
-#[serial]
 fn moving_part_of_a_pinned_huge_page_is_caught() {
     check(&[keeps("uffdio-move", &[Kind::Thp], ways::move_the_page)], &Oracle::ALL);
 }
 
 #[test]
-#[serial]
 fn a_lazy_free_is_reported_though_the_pinned_page_stays() {
     let way = WAYS.iter().find(|way| way.name == "madv-free").unwrap();
     assert!(way.kinds.iter().all(|&kind| way.try_on(kind, &Oracle::ALL).unwrap().reported));

@@ -105,7 +105,11 @@ impl Domain {
         let (span, optional) = (pinner.object.as_ref()?.span.clone(), request.access & !RIGHTS);
         let onlooker = verdict::is_recording().then(|| Guard::onlooker(name, Holder::Cache));
         let lender = Lender::new(request.pd, optional, &pinner.verbs, onlooker.flatten())?;
-        let built = Cache::builder(lender).build().map_err(|error| error.to_string());
+        let built = Cache::builder(lender)
+            .remote_keys(true)
+            .partial_hits(true)
+            .build()
+            .map_err(|error| error.to_string());
         let cache = built.and_then(|cache| match cache.mode() {
             Mode::Cached => Ok(Box::into_raw(Box::new(cache))),
             Mode::Uncached(reason) => Err(reason.to_string()),
@@ -159,7 +163,7 @@ impl Domain {
         // SAFETY: As above.
         let get = |rights| unsafe { cache.get(request.range(), access(rights)) }.ok();
         // SAFETY: As above.
-        let hit = cache.catch_up().ok().and_then(|()| unsafe {
+        let hit = cache.drain().ok().and_then(|()| unsafe {
             cache.quick_hit(request.range(), access(asked).bits().into())
         });
         // Read-only memory takes only the rights that were asked for.

@@ -34,9 +34,9 @@ impl Access {
 
 /// Pins memory for a device.
 ///
-/// The cache holds none of its locks when it calls `register` or drops a region. Both can happen
-/// on any thread that uses the cache or drops a handle, and at the same time. A region can also be
-/// dropped by another cache's miss: see [`releases_on_any_thread`](Self::releases_on_any_thread).
+/// The cache holds none of its locks when it calls `register` or drops a registration. Both can happen
+/// on any thread that uses the cache or drops a handle, and at the same time. A registration can also be
+/// dropped by the reaper, or by another cache's miss: see [`releases_on_any_thread`](Self::releases_on_any_thread).
 pub trait Backend: Send + Sync {
     /// A registration. Dropping it deregisters.
     type Region: Send + Sync;
@@ -48,7 +48,7 @@ pub trait Backend: Send + Sync {
     ///
     /// # Safety
     ///
-    /// The region can outlive the memory's owner, and cover its neighbours. The caller must let
+    /// The registration can outlive the memory's owner, and cover its neighbours. The caller must let
     /// the device touch only bytes that the caller itself may, at that time.
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Self::Region>;
 
@@ -66,8 +66,9 @@ pub trait Backend: Send + Sync {
         usize::MAX
     }
 
-    /// Whether another cache that needs memory may release this backend's idle regions from any
-    /// thread. If not, it may only from the thread that had this cache's latest miss.
+    /// Whether the reaper, and another cache that needs memory, may release idle registrations from
+    /// any thread. If not, only the thread that had this cache's latest miss may, and the cache's
+    /// default size is smaller.
     fn releases_on_any_thread(&self) -> bool {
         true
     }
@@ -78,11 +79,17 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// Waits a little for the memory of dropped regions, where that comes back late. Returns
+    /// Waits a little for the memory of dropped registrations, where that comes back late. Returns
     /// whether `register` is worth another try. One get asks at most 200 times.
     ///
     /// The cache calls it when `register` is out of memory, and nothing is left to evict.
     fn await_releases(&self) -> bool {
+        false
+    }
+
+    /// Whether `register` also takes a range that is not page-aligned. It gets one only after it has
+    /// refused the whole pages, which may be just over a limit.
+    fn takes_any_bytes(&self) -> bool {
         false
     }
 

@@ -40,10 +40,61 @@ type Register =
     unsafe extern "C" fn(NonNull<c_void>, usize, usize, u64, c_uint) -> Option<NonNull<Mr>>;
 type Deregister = unsafe extern "C" fn(NonNull<Mr>) -> c_int;
 
-/// Registers memory in a protection domain that the caller owns.
+/// The libibverbs that the process has loaded, if it has. It stays loaded from now on.
+fn library() -> Option<NonNull<c_void>> {
+    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+    // SAFETY: It loads nothing new, so no constructor runs.
+    NonNull::new(unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), flags) })
+}
+
+fn symbol(library: NonNull<c_void>, name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: The handle is open, and the name is a C string.
+    NonNull::new(unsafe { libc::dlsym(library.as_ptr(), name.as_ptr()) })
+}
+
+/// Whether libibverbs may be leaving registered pages out of children, as under `RDMAV_FORK_SAFE`.
 ///
-/// A key opens its whole region, and stays valid while the entry is cached. Give remote access only
-/// to peers that you trust.
+/// From release 51 it never does on a kernel that copies them. An earlier one may even there, and
+/// will not say whether it does.
+pub(crate) fn hides_pages_from_children() -> bool {
+    const DISABLED: c_int = 0;
+    const UNNEEDED: c_int = 2;
+    let Some(library) = library() else { return false };
+    let Some(status) = symbol(library, c"ibv_is_fork_initialized") else { return true };
+    let release = || {
+        let mut info = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
+        // SAFETY: On success it fills in the structure, with a name that the loader keeps.
+        let path = unsafe {
+            (libc::dladdr(status.as_ptr(), info.as_mut_ptr()) != 0)
+                .then(|| CStr::from_ptr(info.assume_init().dli_fname))
+        };
+        release_of(std::path::Path::new(path?.to_str().ok()?))
+    };
+    // SAFETY: That is its type in <infiniband/verbs.h>.
+    match unsafe { std::mem::transmute::<NonNull<c_void>, extern "C" fn() -> c_int>(status)() } {
+        DISABLED => false,
+        UNNEEDED => release() < Some(51),
+        _ => true,
+    }
+}
+
+/// The release of rdma-core that the libibverbs at `path` is from, by the name of its real file.
+#[doc(hidden)]
+pub fn release_of(path: &std::path::Path) -> Option<u32> {
+    path.canonicalize().ok()?.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()
+}
+
+/// Fails if `extra_flags` would give peers rights that no get has asked for.
+#[doc(hidden)]
+pub fn check_extra_flags(extra_flags: u32) -> io::Result<()> {
+    const REMOTE: u32 = 2 | 4 | 8;
+    let message = "the extra flags give remote access: ask for that in each get instead";
+    (extra_flags & REMOTE == 0)
+        .then_some(())
+        .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, message))
+}
+
+/// Registers memory in a protection domain that the caller owns.
 #[derive(Debug)]
 pub struct RawVerbs {
     domain: NonNull<c_void>,
@@ -63,25 +114,16 @@ impl RawVerbs {
     /// # Safety
     ///
     /// The domain must come from the process's `libibverbs.so.1`, and outlive the backend and all
-    /// of its regions.
+    /// of its registrations.
     pub unsafe fn new<T>(domain: *mut T) -> io::Result<Self> {
         let null = || io::Error::new(io::ErrorKind::InvalidInput, "the protection domain is null");
         let domain = NonNull::new(domain.cast()).ok_or_else(null)?;
-        // SAFETY: It loads nothing new, so no constructor runs.
-        let library = unsafe {
-            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
-        };
         let missing = || {
             let message =
                 "this process has not loaded a shared libibverbs of rdma-core 28 or later";
             io::Error::new(io::ErrorKind::Unsupported, message)
         };
-        let library = NonNull::new(library).ok_or_else(missing)?;
-        let find = |name: &CStr| {
-            // SAFETY: The handle is open, and the name is a C string.
-            NonNull::new(unsafe { libc::dlsym(library.as_ptr(), name.as_ptr()) })
-                .ok_or_else(missing)
-        };
+        let find = |name| library().and_then(|it| symbol(it, name)).ok_or_else(missing);
         // SAFETY: These are the functions' types in <infiniband/verbs.h>.
         let (register, deregister) = unsafe {
             (
@@ -94,7 +136,7 @@ impl RawVerbs {
 
     /// Adds these `IBV_ACCESS_` bits to every registration.
     ///
-    /// The cache does not know of them. So ask for remote access in each get, and not here.
+    /// Ask for remote access in each get: with such a bit here, every registration fails.
     #[must_use]
     pub fn with_flags(self, extra_flags: u32) -> Self {
         Self { extra_flags, ..self }
@@ -106,6 +148,7 @@ impl Backend for RawVerbs {
 
     #[inline]
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<MemoryRegion> {
+        check_extra_flags(self.extra_flags)?;
         let (start, flags) = (range.start, flags(access) | self.extra_flags);
         // SAFETY: The domain is alive, the kernel pins the pages, and the caller answers for how
         // they are used.
@@ -114,6 +157,10 @@ impl Backend for RawVerbs {
             raw: raw.ok_or_else(io::Error::last_os_error)?,
             deregister: self.deregister,
         })
+    }
+
+    fn takes_any_bytes(&self) -> bool {
+        true
     }
 
     fn rejects_unmapped(&self) -> bool {

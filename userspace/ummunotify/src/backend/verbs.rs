@@ -10,9 +10,6 @@ use sideway::ibverbs::{
 use std::{io, ops::Range, sync::Arc};
 
 /// Registers memory in a protection domain.
-///
-/// A key opens its whole region, and stays valid while the entry is cached.
-/// Give remote access only to peers that you trust.
 #[derive(Debug)]
 pub struct Verbs(Arc<ProtectionDomain>);
 
@@ -41,6 +38,10 @@ impl Backend for Verbs {
             other => io::Error::other(other),
         })?;
         Arc::into_inner(region).ok_or_else(|| io::Error::other("the new region is already shared"))
+    }
+
+    fn takes_any_bytes(&self) -> bool {
+        true
     }
 
     fn rejects_unmapped(&self) -> bool {

@@ -1,15 +1,21 @@
 //! The ways to get a registration.
 
-use super::{lookup::entry::Reference, shared::Pinned, Cache, Handle, Sharing};
-use crate::{Access, Backend, Error, Result};
+use super::{
+    core::Pinned,
+    lookup::entry::{Entry, Reference},
+    miss::{miss, Got},
+    Cache, Handle, Sharing,
+};
+use crate::{memory, Access, Backend, Error, Result};
 use std::ops::Range;
 
 impl<B: Backend, S: Sharing> Cache<B, S> {
     /// Returns a registration that covers `range` with at least `access`.
     ///
-    /// A hit takes no lock and makes no system call. If the range cannot be cached, because the
-    /// device is absent or the limits are filled with entries in use, the handle is to a
-    /// registration of its own.
+    /// A hit makes no system call, and takes no lock unless a newer entry overlaps a large one there.
+    /// If the range cannot be cached, because the device is absent or the limits are filled with
+    /// entries in use, the handle is to a registration of its own. So is one with remote access, unless
+    /// [`remote_keys`](crate::Builder::remote_keys) is on.
     ///
     /// # Errors
     ///
@@ -21,7 +27,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
     /// device, or a peer, touch only bytes of `range`, only while you hold the handle, and only as
     /// Rust's rules would let you touch them yourself at that time.
     ///
-    /// Another cache may evict the entry. So if the backend borrows anything, do not leak the cache
+    /// Another cache or the reaper may release the entry. So if the backend borrows anything, do not leak the cache
     /// beyond that borrow, as with [`std::mem::forget`].
     #[inline(always)]
     pub unsafe fn get(&self, range: Range<usize>, access: Access) -> Result<Handle<B, S>> {
@@ -73,7 +79,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
 
     /// Makes a registration of its own, which ends with its last handle.
     ///
-    /// Use it for a buffer that will not come back, or for a key that must not outlive a transfer.
+    /// Use it for a buffer that will not come back.
     ///
     /// # Safety
     ///
@@ -81,7 +87,9 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
     pub unsafe fn get_uncached(&self, range: Range<usize>, access: Access) -> Result<Handle<B, S>> {
         self.prepare(&range)?;
         // SAFETY: Our caller makes the same promise.
-        unsafe { self.shared.miss(range, access, false) }.map(Handle::new)
+        let (Got::Found(entry) | Got::Made(entry)) =
+            unsafe { miss(&self.core, range, access, false) }?;
+        Ok(Handle::new(entry))
     }
 
     /// Most hits, and nothing else. The C library calls it before it checks its arguments.
@@ -96,7 +104,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
             return None;
         }
         let entry = if S::IS_LOCAL {
-            // SAFETY: Such a cache has no reaper, and is evicted from only on its own thread.
+            // SAFETY: Neither such a cache nor its handles can leave their thread.
             unsafe { self.reader.hit_alone(&range, access) }
         } else {
             self.reader.hit(&range, access)
@@ -104,17 +112,9 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         entry.map(Handle::new)
     }
 
-    /// Does what a get would have to do first, so that [`quick_hit`](Self::quick_hit) works again.
-    #[doc(hidden)]
-    #[inline]
-    pub fn catch_up(&self) -> Result<()> {
-        self.shared.fork.check()?;
-        self.shared.catch_up()
-    }
-
     #[inline]
     fn prepare(&self, range: &Range<usize>) -> Result<()> {
-        self.catch_up()?;
+        self.drain()?;
         if range.is_empty() {
             return Err(Error::BadRange(range.clone()));
         }
@@ -132,10 +132,20 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         access: Access,
     ) -> Result<Reference<Pinned<B>>> {
         self.prepare(&range)?;
-        match self.reader.find(&range, access.bits().into()) {
-            Some(entry) => self.check(&entry).map(|()| entry),
-            // SAFETY: Our caller makes the same promise.
-            None => unsafe { self.shared.miss(range, access, true) },
+        let fit = |entry: &Entry<Pinned<B>>| {
+            self.core.config.limits.allows_partial_hits
+                || memory::align_out(&range, self.core.page_size) == Some(entry.range())
+        };
+        let find = || self.reader.find(&range, access.bits().into(), fit);
+        // The counts of a cache for one thread are sure only while no visitor can come.
+        let found = if S::IS_LOCAL { (self.core.ledger(), find()).1 } else { find() };
+        // SAFETY: Our caller makes the same promise.
+        match found.map_or_else(
+            || unsafe { miss(&self.core, range, access, true) },
+            |it| Ok(Got::Found(it)),
+        )? {
+            Got::Found(entry) => self.check(&entry).map(|()| entry),
+            Got::Made(entry) => Ok(entry),
         }
     }
 
@@ -147,24 +157,24 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
     unsafe fn get_empty(&self, start: usize, access: Access) -> Result<Reference<Pinned<B>>> {
         // SAFETY: The device touches no bytes at all.
         let get = |range| unsafe { self.get_slowly(range, access) };
-        if !self.shared.config.is_own_memory {
-            let start = start.min(self.shared.config.max_end - 1);
+        if !self.core.config.is_own_memory {
+            let start = start.min(self.core.config.max_end - 1);
             return get(start..start + 1);
         }
         // io_uring wants even an empty transfer to lie in its buffer.
-        let may_be_real = start >= self.shared.page_size && access.remote().is_empty();
+        let may_be_real = start >= self.core.page_size && access.remote().is_empty();
         let own = may_be_real.then(|| get(start..start.saturating_add(1)).ok()).flatten();
-        own.map_or_else(|| get(self.shared.process.spare_page()?), Ok)
+        own.map_or_else(|| get(self.core.process.spare_page()?), Ok)
     }
 
     /// In checking mode, fails if the entry's pages have changed with no event.
     fn check(&self, entry: &Reference<Pinned<B>>) -> Result<()> {
-        let Some(frames) = &self.shared.config.frames else { return Ok(()) };
+        let Some(frames) = &self.core.config.frames else { return Ok(()) };
         if frames.are_unchanged(entry.id(), &entry.range())? {
             return Ok(());
         }
         // A change that began after this get did is no fault, and has its event by now.
-        self.shared.catch_up()?;
+        self.core.catch_up()?;
         if entry.is_live() {
             return Err(Error::Stale(entry.range()));
         }

@@ -1,8 +1,8 @@
 //! What a get returns, and the two ways in which it can be counted.
 
 use super::{
+    core::Pinned,
     lookup::entry::{Entry, Reference},
-    shared::Pinned,
 };
 use crate::{Access, Backend};
 use std::{
@@ -40,9 +40,9 @@ impl sealed::Sealed for OneThread {
     const IS_LOCAL: bool = true;
 }
 
-/// A counted reference to a registration. It derefs to the backend's region.
+/// A counted reference to a registration. It derefs to the backend's [`Region`](Backend::Region).
 ///
-/// Keep it until the device is done with the memory. The region stays registered while any handle
+/// Keep it until the device is done with the memory. The registration stays while any handle
 /// to it lives, even after it is invalidated or the cache is dropped. It then still points to the
 /// old pages: only a new [`get`](super::Cache::get) is sure to be fresh.
 pub struct Handle<B: Backend, S: Sharing = AnyThread>(
@@ -54,7 +54,7 @@ pub struct Handle<B: Backend, S: Sharing = AnyThread>(
 pub type LocalHandle<B> = Handle<B, OneThread>;
 
 impl<B: Backend, S: Sharing> Handle<B, S> {
-    /// How far past a raw handle its count and its region are, for the C header's inline code.
+    /// How far past a raw handle its count and its registration are, for the C header's inline code.
     #[doc(hidden)]
     pub const OFFSETS: [usize; 2] = Entry::<Pinned<B>>::OFFSETS;
 
@@ -105,7 +105,7 @@ impl<B: Backend, S: Sharing> Deref for Handle<B, S> {
 
     #[inline]
     fn deref(&self) -> &B::Region {
-        &self.0.payload().region
+        &self.0.payload().registration
     }
 }
 

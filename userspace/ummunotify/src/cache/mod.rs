@@ -1,34 +1,31 @@
 //! The registration cache.
 //!
 //! A hit reads `lookup`, and counts itself in an entry there. All else is in `state`, under one
-//! lock. `get` leads from one to the other, through `miss`, `merge` and `pin`.
+//! lock. `get` leads from one to the other, through `miss`. `core` drains and releases, `process` has
+//! the other caches, and `setup` makes one.
 
-mod builder;
-mod frames;
+mod core;
 mod get;
 mod handle;
-mod limits;
 mod lookup;
-mod merge;
 mod miss;
-mod pin;
-mod settings;
-mod shared;
-mod siblings;
+mod process;
+mod setup;
 mod state;
 mod stats;
-mod visits;
-mod want;
 
-pub use builder::Builder;
 pub use handle::{AnyThread, Handle, LocalHandle, OneThread, Sharing};
-pub use settings::{check_environment, is_on, switch_from_environment, Policy};
+pub use process::is_visiting;
+pub use setup::{
+    builder::Builder,
+    settings::{check_environment, is_on, switch_from_environment, Policy},
+};
 pub use stats::{Invalidations, Stats};
 
-use crate::{Backend, Error, Monitor, Reaper, Result};
-use lookup::page_map::Reader;
-use shared::{Basis, Pinned, Shared};
-use siblings::{Membership, Sibling};
+use self::core::{Core, Pinned};
+use crate::{Backend, Error, Monitor, Result};
+use lookup::reader::Reader;
+use process::{Membership, Sibling};
 use std::{
     fmt,
     marker::PhantomData,
@@ -70,10 +67,9 @@ impl fmt::Display for Mode<'_> {
 ///
 /// Device memory is out of scope: its driver can remap it without the CPU's page tables changing.
 pub struct Cache<B: Backend, S: Sharing = AnyThread> {
-    /// A copy of the one in `shared`, which saves a hit one load.
+    /// A copy of the one in `core`, which saves a hit one load.
     reader: Reader<Pinned<B>>,
-    shared: Arc<Shared<B>>,
-    reaper: Option<Reaper>,
+    core: Arc<Core<B>>,
     membership: Membership,
     sharing: PhantomData<S>,
 }
@@ -99,16 +95,18 @@ impl<B: Backend> Cache<B> {
 impl<B: Backend, S: Sharing> Cache<B, S> {
     /// Drops the entries whose memory has changed. Every get does this too.
     ///
-    /// Call it when [`fd`](Self::fd) polls readable, to unpin freed memory sooner. It makes a
-    /// system call even when there is nothing to do, so do not call it before each get.
+    /// Without a [reaper](Builder::reaper), call it when [`fd`](Self::fd) polls readable, to unpin
+    /// freed memory sooner. With nothing to do, it makes no system call and takes no lock.
+    #[inline]
     pub fn drain(&self) -> Result<()> {
-        self.shared.drain()
+        self.core.fork.check()?;
+        self.core.catch_up()
     }
 
     /// A descriptor that polls readable when there is something to [`drain`](Self::drain), or
     /// `None` if nothing is cached.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.shared.fork.check().ok().and(self.shared.monitor()).map(Monitor::as_fd)
+        self.core.fork.check().ok().and(self.core.monitor()).map(Monitor::as_fd)
     }
 
     /// Drops every entry that overlaps `range`. One in use is deregistered with its last handle.
@@ -116,10 +114,10 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         if range.is_empty() {
             return Err(Error::BadRange(range));
         }
-        self.shared.fork.check()?;
+        self.core.fork.check()?;
         // Whatever has changed already is counted under its own reason.
-        let drained = self.shared.catch_up();
-        self.shared.edit(|ledger, retired| ledger.invalidate(&range, retired));
+        let drained = self.core.catch_up();
+        self.core.edit(|ledger, retired| ledger.invalidate(&range, retired));
         drained
     }
 
@@ -130,51 +128,41 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
 
     /// Whether it is caching, and if not, why.
     pub fn mode(&self) -> Mode<'_> {
-        self.shared.mode()
+        self.core.mode()
     }
 
     /// Why the device last refused a watch, which left that registration uncached.
     pub fn last_refusal(&self) -> Option<Error> {
-        self.shared.fork.check().ok()?;
-        self.shared.ledger().last_refusal.as_ref().map(Error::duplicate)
+        self.core.fork.check().ok()?;
+        self.core.ledger().last_refusal.as_ref().map(Error::duplicate)
     }
 
     /// The counts, as of the last drain. They are all zero in a forked child.
     ///
     /// Hits are counted in their entries, so this visits each one while misses wait.
     pub fn stats(&self) -> Stats {
-        let stats = |()| self.shared.ledger().stats();
-        self.shared.fork.check().map(stats).unwrap_or_default()
+        let stats = |()| self.core.ledger().stats();
+        self.core.fork.check().map(stats).unwrap_or_default()
     }
 
     /// The backend.
     pub fn backend(&self) -> &B {
-        self.shared.backend()
-    }
-}
-
-impl<B: Backend> Shared<B> {
-    fn mode(&self) -> Mode<'_> {
-        match (self.fork.check(), &self.basis) {
-            (Err(_), _) => Mode::Uncached(&Error::Forked),
-            (_, Basis::Uncached(reason)) => Mode::Uncached(reason),
-            _ => Mode::Cached,
-        }
+        self.core.backend()
     }
 }
 
 impl<B: Backend, S: Sharing> Drop for Cache<B, S> {
     fn drop(&mut self) {
-        if self.shared.fork.check().is_err() {
+        if self.core.fork.check().is_err() {
             // The backend's destructor, too, would act on the parent's device context.
-            return std::mem::forget(self.shared.clone());
+            return std::mem::forget(self.core.clone());
         }
-        self.reaper = None;
-        self.shared.process.leave(&self.membership);
-        let _ = self.shared.catch_up();
-        self.shared.report();
-        // Live entries hold references to `shared`.
-        let _ = self.flush();
+        self.core.process.leave(&self.membership);
+        let _ = self.core.drain();
+        self.core.settle();
+        self.core.report();
+        // Live entries hold references to `core`.
+        self.core.edit(|ledger, retired| ledger.invalidate(&(0..usize::MAX), retired));
     }
 }
 

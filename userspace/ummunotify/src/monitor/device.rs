@@ -3,7 +3,7 @@
 use crate::{
     descriptor::Descriptor,
     memory::Mapped,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicU64, Ordering::*},
     Error, Result,
 };
 use nix::errno::Errno;
@@ -43,6 +43,14 @@ pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn is_simulated(&self) -> bool;
     /// What it has granted. A flag has the bit of its feature.
     fn features(&self) -> u32;
+    /// Whether other code has closed its descriptor.
+    fn is_lost(&self) -> bool {
+        false
+    }
+    /// Takes a new file in place of that one. The counter stays where it is, and starts again.
+    fn reopen(&self) -> Result<()> {
+        Err(Error::DescriptorLost)
+    }
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()>;
     fn replace(&self, both: uapi::ReplaceIoctl) -> nix::Result<()>;
     fn unregister(&self, cookie: u64) -> nix::Result<()>;
@@ -73,7 +81,8 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
-    pub(super) fn open() -> Result<Self> {
+    /// Also returns the features that it has been granted.
+    fn open_file() -> Result<(File, u32)> {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(DEVICE_PATH);
         let file = file.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => Error::NotLoaded,
@@ -88,6 +97,11 @@ impl Kernel {
         if features & FEATURES != FEATURES {
             return Err(Error::OldDriver);
         }
+        Ok((file, features))
+    }
+
+    pub(super) fn open() -> Result<Self> {
+        let (file, features) = Self::open_file()?;
         let page = Mapped::device_page(file.as_fd())?;
         Ok(Self {
             file: Descriptor::new(file.into())?,
@@ -104,7 +118,7 @@ impl Kernel {
     /// The descriptor, unless the program has closed it.
     #[inline]
     fn fd(&self) -> nix::Result<RawFd> {
-        let is_ours = self.closes() == self.checked_at.load(Relaxed) || self.is_still_ours();
+        let is_ours = self.closes() == self.checked_at.load(Acquire) || self.is_still_ours();
         is_ours.then(|| self.file.as_fd().as_raw_fd()).ok_or(LOST)
     }
 
@@ -152,6 +166,20 @@ unsafe impl Device for Kernel {
 
     fn features(&self) -> u32 {
         self.features
+    }
+
+    fn is_lost(&self) -> bool {
+        self.fd().is_err()
+    }
+
+    /// Until the last step, other threads find it lost.
+    fn reopen(&self) -> Result<()> {
+        self.checked_at.store(u64::MAX, SeqCst);
+        let (file, _) = Self::open_file()?;
+        self.page.replace(file.as_fd())?;
+        self.file.replace(file.into());
+        self.checked_at.store(0, SeqCst);
+        Ok(())
     }
 
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {

@@ -252,15 +252,13 @@ impl Monitor {
         let goal = self.counter();
         // Each pending event has moved the counter, and they come oldest first.
         let mut budget = goal - (self.handled.word().load(Ordering::Relaxed) - 1);
-        // One read is due even with no budget: an owed LAST keeps the descriptor readable.
-        let mut has_read = false;
         let mut backlog = lock(&self.backlog);
         let handled = loop {
             let Some(event) = backlog.peek() else {
-                if has_read && budget == 0 {
+                // Unless newer events have come, a LAST is owed, which keeps the descriptor readable.
+                if budget == 0 && self.counter() != goal {
                     break goal;
                 }
-                has_read = true;
                 match backlog.refill(&*self.device) {
                     Ok(true) => continue,
                     Ok(false) => break goal,
@@ -283,6 +281,19 @@ impl Monitor {
             }
         };
         self.handled.word().store(handled + 1, Ordering::Release);
+        Ok(())
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.device.is_lost()
+    }
+
+    /// Starts afresh with a new file of the device, and with no watches.
+    pub(crate) fn reopen(&self, _turn: &Turn<'_>) -> Result<()> {
+        let mut backlog = lock(&self.backlog);
+        self.device.reopen()?;
+        *backlog = Backlog::new();
+        self.handled.word().store(1, Ordering::Release);
         Ok(())
     }
 

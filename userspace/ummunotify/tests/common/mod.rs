@@ -16,6 +16,15 @@ pub fn pages(numbers: Range<usize>) -> Range<usize> {
     (1 << 30) + numbers.start * PAGE..(1 << 30) + numbers.end * PAGE
 }
 
+/// Bytes of that buffer, counted from 16 bytes into a page, as `malloc` would have it.
+pub fn bytes(range: Range<usize>) -> Range<usize> {
+    pages(0..0).start + 16 + range.start..pages(0..0).start + 16 + range.end
+}
+
+pub fn whole_pages(range: &Range<usize>) -> Range<usize> {
+    range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE)
+}
+
 pub fn errno(code: i32) -> io::Result<()> {
     Err(io::Error::from_raw_os_error(code))
 }
@@ -27,7 +36,7 @@ pub struct Log {
     pub bytes: usize,
     /// How often `register` was called, even in vain.
     pub calls: usize,
-    /// The regions not yet dropped, by serial number.
+    /// The registrations not yet dropped, by serial number.
     pub alive: BTreeMap<usize, Range<usize>>,
 }
 
@@ -45,11 +54,28 @@ impl Mock {
         Self { log: Arc::default(), check: None }
     }
 
-    /// `check` is also told how many regions are alive.
+    /// `check` is also told how many registrations are alive.
     pub fn checking(
         check: impl Fn(&Range<usize>, Access, usize) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self::seeing_log(move |range, access, log| check(range, access, log.alive.len()))
+    }
+
+    /// It can have `budget` bytes and `slots` registrations at once, with its clones.
+    pub fn limited(
+        budget: usize,
+        slots: usize,
+        check: impl Fn(&Range<usize>, Access) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self::seeing_log(move |range, access, log| {
+            check(range, access)?;
+            let pinned: usize = log.alive.values().map(Range::len).sum();
+            if pinned + range.len() > budget || log.alive.len() >= slots {
+                errno(libc::ENOMEM)
+            } else {
+                Ok(())
+            }
+        })
     }
 
     pub fn seeing_log(

@@ -106,8 +106,7 @@ impl Creation {
 fn children_get_pinned_pages() -> bool {
     const FORK_UNNEEDED: c_int = 2;
     let copies = |verbs: &Object| {
-        let path = verbs.path().canonicalize().ok()?;
-        let release: u32 = path.file_name()?.to_str()?.split('.').nth(4)?.parse().ok()?;
+        let release = ummunotify::backend::raw_verbs::release_of(&verbs.path())?;
         let status = verbs.symbol(c"ibv_is_fork_initialized").filter(|_| release >= 51)?;
         // SAFETY: That is its type in `infiniband/verbs.h`.
         Some(unsafe { status.cast::<extern "C" fn() -> c_int>()() } == FORK_UNNEEDED)

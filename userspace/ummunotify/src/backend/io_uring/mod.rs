@@ -24,6 +24,11 @@ fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
 }
 
+/// Whether a `SINGLE_ISSUER` ring has refused the call, as it does on any other thread.
+fn is_for_the_issuer(result: io::Result<()>) -> bool {
+    result.is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST))
+}
+
 /// Registers memory in some slots of any ring's buffer table.
 ///
 /// It keeps a descriptor of its own, and not the ring. So the ring can be a runtime's, have entries
@@ -36,6 +41,7 @@ struct Slots {
     late: Option<LateReleases>,
     /// Whether we made the table, and so remove it.
     owns_table: bool,
+    has_one_issuer: bool,
 }
 
 impl RingSlots {
@@ -73,9 +79,16 @@ impl RingSlots {
                 }
             })?;
         }
+        // Nothing but a refusal on another thread tells a `SINGLE_ISSUER` ring.
+        let is_refused = || is_for_the_issuer(table::clear(ring.as_fd(), slots.start as u16));
+        let has_one_issuer = std::thread::scope(|scope| {
+            let asker =
+                std::thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, is_refused);
+            asker.map_or(true, |asker| asker.join().unwrap_or(true))
+        });
         let free = Mutex::new(slots.rev().map(|slot| slot as u16).collect());
         let late = LateReleases::on(ring.as_fd());
-        Ok(Self(Arc::new(Slots { ring, free, late, owns_table })))
+        Ok(Self(Arc::new(Slots { ring, free, late, owns_table, has_one_issuer })))
     }
 }
 
@@ -99,19 +112,32 @@ impl Backend for RingSlots {
     unsafe fn register(&self, range: Range<usize>, _access: Access) -> io::Result<FixedBuffer> {
         const FULL: &str = "every slot of the ring's buffer table is in use: \
                             drop some handles, or give the backend more slots";
+        const FILE: &str = "up to Linux 6.1, io_uring cannot pin a mapped file outside tmpfs and \
+                            hugetlbfs: copy the bytes to other memory";
         let index =
             self.0.free().pop().ok_or_else(|| io::Error::new(io::ErrorKind::OutOfMemory, FULL))?;
         // SAFETY: Our caller makes the same promise.
         unsafe { table::set(self.0.ring.as_fd(), index, range) }
-            .inspect_err(|_| self.0.free().push(index))?;
+            .inspect_err(|_| self.0.free().push(index))
+            .map_err(|error| match error.raw_os_error() {
+                Some(libc::EOPNOTSUPP) => io::Error::new(io::ErrorKind::Unsupported, FILE),
+                _ => error,
+            })?;
         Ok(FixedBuffer { slots: self.0.clone(), index, is_cleared: false })
     }
 
     fn release(&self, mut buffer: FixedBuffer) -> Option<FixedBuffer> {
-        let cleared = table::clear(buffer.slots.ring.as_fd(), buffer.index);
-        // That is how a `SINGLE_ISSUER` ring refuses another thread.
-        buffer.is_cleared = !cleared.is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST));
+        buffer.is_cleared =
+            !is_for_the_issuer(table::clear(buffer.slots.ring.as_fd(), buffer.index));
         (!buffer.is_cleared).then_some(buffer)
+    }
+
+    fn releases_on_any_thread(&self) -> bool {
+        !self.0.has_one_issuer
+    }
+
+    fn takes_any_bytes(&self) -> bool {
+        true
     }
 
     fn is_limited_per_user(&self) -> bool {
@@ -158,6 +184,14 @@ impl Backend for FixedBuffers {
 
     fn release(&self, buffer: FixedBuffer) -> Option<FixedBuffer> {
         self.slots.release(buffer)
+    }
+
+    fn releases_on_any_thread(&self) -> bool {
+        self.slots.releases_on_any_thread()
+    }
+
+    fn takes_any_bytes(&self) -> bool {
+        self.slots.takes_any_bytes()
     }
 
     fn is_limited_per_user(&self) -> bool {

@@ -132,16 +132,19 @@ impl<P: Payload> Entry<P> {
         None
     }
 
-    /// The same, with no atomic update.
+    /// The same, with no atomic update. `is_open` is asked once the reference has been counted, so
+    /// that a visitor either sees the count or turns us back.
     ///
     /// # Safety
     ///
-    /// No other thread may change the entry or its counts. It must be live, or serve nothing.
+    /// No other thread may describe the entry, or change its counts while `is_open` holds. It must then
+    /// be live, or serve nothing.
     #[inline(always)]
     pub(crate) unsafe fn acquire_alone(
         &self,
         range: &Range<usize>,
         access: u32,
+        is_open: impl FnOnce() -> bool,
     ) -> Option<Reference<P>> {
         // SAFETY: Our caller promises that nobody else writes these.
         let serves = unsafe {
@@ -149,11 +152,17 @@ impl<P: Payload> Entry<P> {
                 && range.end <= self.end.peek()
                 && self.lacking.peek() & access == 0
         };
-        serves.then(|| {
-            // The report at exit may read it from another thread.
-            self.taken.store(self.taken.load(Relaxed) + 1, Relaxed);
-            Reference(self.into())
-        })
+        if !serves {
+            return None;
+        }
+        self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
+        std::sync::atomic::compiler_fence(SeqCst);
+        if is_open() {
+            return Some(Reference(self.into()));
+        }
+        // If a visitor has retired it meanwhile, nothing reads this before the next `fill`.
+        self.taken.store(self.taken.load(Relaxed).wrapping_sub(1), Relaxed);
+        None
     }
 
     /// Whether lookups can take references.
@@ -173,13 +182,28 @@ impl<P: Payload> Entry<P> {
         self.balance.load(Relaxed) + self.hits() == BIAS
     }
 
-    /// Stops lookups from taking references. If it was live, this returns one more reference, whose
-    /// drop releases an idle entry, and the final count of hits.
+    /// Stops lookups from taking references to a live entry. It returns one more reference, whose drop
+    /// releases an idle entry, the final count of hits, and whether there are other references.
     #[inline]
-    pub(crate) fn retire(&self) -> Option<(Reference<P>, u64)> {
+    pub(crate) fn retire(&self) -> Option<(Reference<P>, u64, bool)> {
         let hits = self.taken.swap(0, Relaxed).checked_sub(LIVE)?;
-        self.balance.fetch_sub(BIAS - hits - 1, Relaxed);
-        Some((Reference(self.into()), hits))
+        let is_held = self.balance.fetch_sub(BIAS - hits - 1, Relaxed) + hits != BIAS;
+        Some((Reference(self.into()), hits, is_held))
+    }
+
+    /// The same for a visitor, who must leave the counts of an entry in use alone.
+    ///
+    /// # Safety
+    ///
+    /// It must be live, and no lookup may be able to get a reference to it any more.
+    pub(crate) unsafe fn retire_if_idle(&self) -> Option<(Reference<P>, u64, bool)> {
+        let hits = self.hits();
+        if self.balance.load(Acquire) + hits != BIAS {
+            return None;
+        }
+        self.taken.store(0, Relaxed);
+        self.balance.store(1, Relaxed);
+        Some((Reference(self.into()), hits, false))
     }
 }
 
@@ -226,17 +250,15 @@ impl<P: Payload> Reference<P> {
     ///
     /// # Safety
     ///
-    /// No other thread may use the entry's counts.
+    /// No other thread may change the entry's counts while this reference lives.
     #[inline(always)]
     pub(crate) unsafe fn drop_alone(self) {
         let this = ManuallyDrop::new(self);
-        // SAFETY: Our caller promises that nobody else uses it. At zero, ours was the last.
-        unsafe {
-            let balance = this.balance.peek() - 1;
-            this.balance.poke(balance);
-            if balance == 0 {
-                Self::release(this.0);
-            }
+        let balance = this.balance.load(Relaxed) - 1;
+        this.balance.store(balance, Release);
+        if balance == 0 {
+            // SAFETY: Ours was the last.
+            unsafe { Self::release(this.0) };
         }
     }
 

@@ -1,232 +1,72 @@
-//! Finds the entries that cover an address, with one writer and any number of readers.
+//! The side of the page map that changes it. [`directory`](super::directory) has the picture.
 //!
-//! It is a page table of two levels. The *directory* has a place for each MiB of addresses, which
-//! leads to a *leaf* with a slot for each 4 KiB page. An entry is in the slot of every page that it
-//! covers, so a lookup is two loads, whatever the sizes of the entries.
-//!
-//! Where entries overlap, more leaves hang below the first. A page's slots then form a *column*,
-//! with the entry that reaches furthest on top. If A covers pages 0 to 2, and B pages 2 to 4:
-//!
-//! ```text
-//! page               0  1  2  3  4  5
-//! directory --> leaf A  A  B  B  B  -
-//!               leaf -  -  A  -  -  -
-//! ```
-//!
-//! A request that starts in page 2 is offered B, which serves all that A would. Addresses that are
-//! 64 GiB apart share a column in the same way.
-//!
-//! The map only proposes. A reader that races the writer can miss an entry, or be offered a wrong
-//! one: the entry has the last word, and a miss looks again under the lock. Empty leaves are reused,
-//! and never freed while the map lives.
+//! Empty leaves are reused, and never freed while the map lives.
 
-use super::entry::{Entry, Id, Payload, Reference};
+use super::{
+    directory::{entry_in, leaf_in, mark, Directory, Leaf, Place, Tier, PAGE_SHIFT, SLOTS, TIERS},
+    entry::{Entry, Id, Payload},
+    reader::Reader,
+};
 use crate::{
     memory::WipedOnFork,
     sync::{
-        atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
+        atomic::{AtomicPtr, AtomicU64, Ordering::*},
         Unshared,
     },
     Result,
 };
 use std::{
+    cell::RefCell,
     ops::Range,
     ptr::{self, NonNull},
     sync::Arc,
 };
 
-const PAGE_SHIFT: u32 = 12;
-const SLOTS: usize = if cfg!(loom) { 2 } else { 256 };
-const PLACES: usize = if cfg!(loom) { 2 } else { 65_536 };
+const LEAF_SHIFT: u32 = TIERS[0].shift;
 
-const SLOT_BYTES: usize = size_of::<AtomicPtr<()>>();
-const ANY_SLOT: usize = (SLOTS - 1) * SLOT_BYTES;
-
-/// A link is null, or leads to one of the map's leaves.
-type Link<P> = AtomicPtr<Leaf<P>>;
-
-#[repr(C)]
-struct Leaf<P> {
-    /// Each leads to an entry, which in an empty slot is the map's `nobody`.
-    slots: [AtomicPtr<Entry<P>>; SLOTS],
-    below: Link<P>,
-    /// How many slots are not empty. Only the writer uses it.
-    used: std::sync::atomic::AtomicUsize,
-}
-
-/// A forked child finds it empty. Only the pages of it that are in use take memory.
-#[repr(C)]
-struct Directory<P> {
-    /// A hit may trust the map while the device's counter has this value.
-    fresh_at: AtomicU64,
-    /// Stands in for the counter of a cache that has no device.
-    still: AtomicU64,
-    places: [Link<P>; PLACES],
-    /// For each place, which bits of a slot's offset a hit uses: [`ANY_SLOT`] or none. It uses none
-    /// where there is no leaf, and where one entry has all of it, so long entries take few cache lines.
-    masks: [AtomicUsize; PLACES],
-}
-
-/// # Safety
-///
-/// The map that has `link` must live for `'a`.
-#[inline(always)]
-unsafe fn follow<'a, P>(link: &Link<P>) -> Option<&'a Leaf<P>> {
-    // SAFETY: A leaf lives as long as its map.
-    unsafe { link.load(Acquire).as_ref() }
-}
-
-/// # Safety
-///
-/// The map that has `slot` must live for `'a`.
-#[inline(always)]
-unsafe fn entry_in<'a, P>(slot: &AtomicPtr<Entry<P>>) -> &'a Entry<P> {
-    let entry = slot.load(Acquire);
-    // SAFETY: A slot always leads to an entry, which outlives the map.
-    unsafe {
-        std::hint::assert_unchecked(!entry.is_null());
-        &*entry
-    }
-}
-
-/// The slot of `leaf` that a hit at `address` looks in, given that place's mask.
-#[inline(always)]
-fn slot_in<P>(leaf: *const Leaf<P>, address: usize, mask: usize) -> *const AtomicPtr<Entry<P>> {
-    leaf.wrapping_byte_add((address >> (PAGE_SHIFT - SLOT_BYTES.ilog2())) & mask).cast()
-}
-
-/// The side that needs no lock.
-pub(crate) struct Reader<P> {
-    directory: NonNull<Directory<P>>,
-    counter: NonNull<AtomicU64>,
-}
-
-// SAFETY: Both pointers are in effect shared references to atomics, which lead to entries.
-unsafe impl<P: Payload> Send for Reader<P> {}
-// SAFETY: As above.
-unsafe impl<P: Payload> Sync for Reader<P> {}
-
-impl<P: Payload> Reader<P> {
-    #[inline(always)]
-    fn directory(&self) -> &Directory<P> {
-        // SAFETY: The map outlives us, as the caller of `reader` has promised.
-        unsafe { self.directory.as_ref() }
-    }
-
-    #[inline(always)]
-    fn counter(&self) -> u64 {
-        // SAFETY: As above. Only a relaxed load is sure to work on a read-only page. A change that
-        // happened before this call has moved the counter before it, so that is enough.
-        unsafe { self.counter.as_ref() }.load(Relaxed)
-    }
-
-    /// Where the top of the column of `address` is: the link to its leaf, and that place's mask.
-    #[inline(always)]
-    fn place(&self, address: usize) -> (&Link<P>, &AtomicUsize) {
-        let place = (address >> PAGE_SHIFT) / SLOTS % PLACES;
-        (&self.directory().places[place], &self.directory().masks[place])
-    }
-
-    /// All the entries in the column of `address`.
-    #[inline(always)]
-    fn column(&self, address: usize) -> impl Iterator<Item = &Entry<P>> {
-        let (page, (mut link, _)) = (address >> PAGE_SHIFT, self.place(address));
-        // SAFETY: The map outlives us.
-        std::iter::from_fn(move || unsafe {
-            let leaf = follow(link)?;
-            link = &leaf.below;
-            Some(entry_in(&leaf.slots[page % SLOTS]))
-        })
-    }
-
-    /// The way to nearly all hits. `range` must not be empty.
-    #[inline(always)]
-    pub(crate) fn hit(&self, range: &Range<usize>, access: u32) -> Option<Reference<P>> {
-        if !self.is_fresh_at(self.counter()) {
-            return None;
-        }
-        let (link, mask) = self.place(range.start);
-        // SAFETY: The map outlives us. A leaf starts with its slots, and any mask keeps within those.
-        unsafe { entry_in(&*slot_in(follow(link)?, range.start, mask.load(Relaxed))) }
-            .acquire(range, access)
-    }
-
-    /// The same, with no atomic update.
-    ///
-    /// # Safety
-    ///
-    /// No other thread may change the map, or use the counts of its entries.
-    #[inline(always)]
-    pub(crate) unsafe fn hit_alone(
-        &self,
-        range: &Range<usize>,
-        access: u32,
-    ) -> Option<Reference<P>> {
-        let (link, mask) = self.place(range.start);
-        // SAFETY: Our caller promises that. So the mask goes with the link, and the slot is null
-        // where there is no leaf. What is in a slot now is live, or is `nobody`.
-        unsafe {
-            if self.counter() != self.directory().fresh_at.peek() {
-                return None;
-            }
-            entry_in(slot_in(link.peek(), range.start, mask.peek()).as_ref()?)
-                .acquire_alone(range, access)
-        }
-    }
-
-    /// The way to all hits. The caller must have drained the device's events.
-    #[inline]
-    pub(crate) fn find(&self, range: &Range<usize>, access: u32) -> Option<Reference<P>> {
-        let mut fitting = self.column(range.start).filter(|entry| entry.serves(range, access));
-        fitting.find_map(|entry| entry.acquire(range, access))
-    }
-
-    /// Whether the entries of all events up to `counter` have left the map.
-    #[inline(always)]
-    pub(crate) fn is_fresh_at(&self, counter: u64) -> bool {
-        counter == self.directory().fresh_at.load(Acquire)
-    }
-
-    /// The entries of all events up to `counter` must have left the map.
-    pub(crate) fn set_fresh_at(&self, counter: u64) {
-        self.directory().fresh_at.store(counter, Release);
-    }
-}
-
-impl<P> Clone for Reader<P> {
-    fn clone(&self) -> Self {
-        Self { directory: self.directory, counter: self.counter }
-    }
-}
-
-/// The side that changes the map, and owns it.
-///
 /// # Invariants
 ///
-/// Links lead only to `leaves`, and slots only to entries that outlive the map. A column has no
-/// empty slot above one that is in use. Between calls, a place with no leaf has the mask 0.
+/// Marked places lead only to `leaves`, and the others and the slots only to entries that outlive the
+/// map. A column has no empty slot above one that is in use.
 pub(crate) struct PageMap<P> {
     directory: WipedOnFork<Directory<P>>,
     /// It is never live, and serves no request.
     nobody: Arc<Entry<P>>,
-    leaves: Vec<Arc<Leaf<P>>>,
-    /// The leaves that no link leads to. They are empty.
-    spare: std::cell::RefCell<Vec<NonNull<Leaf<P>>>>,
+    leaves: RefCell<Vec<Arc<Leaf<P>>>>,
+    /// The leaves that no place leads to. They are empty.
+    spare: RefCell<Vec<NonNull<Leaf<P>>>>,
 }
 
 // SAFETY: `spare` points only into `leaves`.
 unsafe impl<P: Payload> Send for PageMap<P> {}
 
-/// Calls `visit` with each place in the directory that `range` touches, and its slots there.
+/// The numbers of the spans of this size that lie wholly in `range`.
 #[inline(always)]
-fn each_run(range: &Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
-    let mut page = range.start >> PAGE_SHIFT;
-    // A range of 64 GiB is in every column already.
-    let mut left = (range.len() >> PAGE_SHIFT).min(SLOTS * PLACES);
-    while left > 0 {
-        let (first, count) = (page % SLOTS, left.min(SLOTS - page % SLOTS));
-        visit(page / SLOTS % PLACES, first..first + count);
-        (page, left) = (page + count, left - count);
+fn whole(range: &Range<usize>, shift: u32) -> Range<usize> {
+    range.start.div_ceil(1 << shift)..range.end >> shift
+}
+
+/// Whether an entry with this range has pages that are in no leaf.
+#[inline(always)]
+pub(crate) fn is_large(range: &Range<usize>) -> bool {
+    !whole(range, LEAF_SHIFT).is_empty()
+}
+
+/// Calls `visit` with the number of each MiB that `range` has only a part of, and its slots there.
+#[inline(always)]
+fn each_edge(range: &Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
+    let (first, last) = (range.start >> PAGE_SHIFT, (range.end >> PAGE_SHIFT) - 1);
+    let (mut number, mut from) = (first / SLOTS, first % SLOTS);
+    loop {
+        let is_last = number == last / SLOTS;
+        let slots = from..if is_last { last % SLOTS + 1 } else { SLOTS };
+        if slots.len() < SLOTS {
+            visit(number, slots);
+        }
+        if is_last {
+            return;
+        }
+        (number, from) = (last / SLOTS, 0);
     }
 }
 
@@ -235,14 +75,12 @@ impl<P: Payload> PageMap<P> {
         let empty = || Directory {
             fresh_at: AtomicU64::new(0),
             still: AtomicU64::new(0),
-            places: std::array::from_fn(|_| Link::new(ptr::null_mut())),
-            masks: std::array::from_fn(|_| AtomicUsize::new(0)),
+            places: std::array::from_fn(|_| Place::new(ptr::null_mut())),
         };
         // SAFETY: It holds only atomics, which `empty` leaves all zero.
         let directory = unsafe { WipedOnFork::new(empty) }?;
-        let (nobody, leaves, spare) =
-            (Arc::new(Entry::new(Id::MAX)), Vec::new(), Default::default());
-        Ok(Self { directory, nobody, leaves, spare })
+        let (leaves, spare) = Default::default();
+        Ok(Self { directory, nobody: Arc::new(Entry::new(Id::MAX)), leaves, spare })
     }
 
     /// # Safety
@@ -259,48 +97,74 @@ impl<P: Payload> PageMap<P> {
     }
 
     #[inline(always)]
-    fn follow(&self, link: &Link<P>) -> Option<&Leaf<P>> {
-        // SAFETY: The link is ours.
-        unsafe { follow(link) }
+    fn follow(&self, place: &Place<P>) -> Option<&Leaf<P>> {
+        // SAFETY: The place is ours.
+        unsafe { leaf_in(place.load(Relaxed)) }
     }
 
-    /// Shows `visit` each entry in the columns of the page-aligned `range`, many of them twice.
+    /// Calls `visit` with each of the largest places that `range` fills.
+    #[inline(never)]
+    fn each_place(&self, range: &Range<usize>, visit: impl Fn(&Place<P>)) {
+        let all = |tier: &Tier, numbers: Range<usize>| {
+            numbers
+                .take(1 << tier.bits)
+                .for_each(|number| visit(self.directory.place(tier, number)));
+        };
+        for (at, tier) in TIERS.iter().enumerate() {
+            let ours = whole(range, tier.shift);
+            let next =
+                TIERS.get(at + 1).map(|next| (whole(range, next.shift), next.shift - tier.shift));
+            let Some((theirs, step)) = next.filter(|(theirs, _)| !theirs.is_empty()) else {
+                return all(tier, ours);
+            };
+            all(tier, ours.start..theirs.start << step);
+            all(tier, theirs.end << step..ours.end);
+        }
+    }
+
+    /// Shows `visit` each entry that the leaves have in the page-aligned `range`, many of them twice.
     #[inline]
     pub(crate) fn visit(&self, range: &Range<usize>, mut visit: impl FnMut(&Entry<P>)) {
-        each_run(range, |place, slots| {
-            let mut link = &self.directory.places[place];
+        let mut look = |number: usize, slots: Range<usize>| {
+            let mut place = self.directory.place(&TIERS[0], number);
             while let Some(leaf) =
-                self.follow(link).filter(|leaf| !leaf.holds_only(&slots, self.nobody()))
+                self.follow(place).filter(|leaf| !leaf.holds_only(&slots, self.nobody()))
             {
                 let mut last = self.nobody();
-                for slot in slots.clone() {
-                    let here = leaf.slots[slot].load(Relaxed);
+                for slot in &leaf.slots[slots.clone()] {
+                    let here = slot.load(Relaxed);
                     if here != last && here != self.nobody() {
                         // SAFETY: The slot is ours.
-                        visit(unsafe { entry_in(&leaf.slots[slot]) });
+                        visit(unsafe { entry_in(slot) });
                         last = here;
                     }
                 }
-                link = &leaf.below;
+                place = &leaf.below;
             }
-        });
+        };
+        each_edge(range, &mut look);
+        let has_a_leaf =
+            |&number: &usize| self.follow(self.directory.place(&TIERS[0], number)).is_some();
+        whole(range, LEAF_SHIFT).filter(has_a_leaf).for_each(|number| look(number, 0..SLOTS));
     }
 
-    /// The leaf that `link` leads to, which may be a new one.
+    /// The leaf that `place` leads to, which may be a new one.
     #[inline]
-    fn leaf_at(&mut self, link: &Link<P>) -> NonNull<Leaf<P>> {
-        NonNull::new(link.load(Relaxed)).unwrap_or_else(|| {
-            let leaf = self.spare.get_mut().pop().unwrap_or_else(|| self.new_leaf());
-            link.store(leaf.as_ptr(), Release);
+    fn leaf_at(&self, place: &Place<P>) -> &Leaf<P> {
+        self.follow(place).unwrap_or_else(|| {
+            let spare = self.spare.borrow_mut().pop();
+            // SAFETY: A leaf stays where it is for as long as we live, and holds only atomics.
+            let leaf = unsafe { spare.unwrap_or_else(|| self.new_leaf()).as_ref() };
+            place.store(mark(leaf), Release);
             leaf
         })
     }
 
     #[cold]
-    fn new_leaf(&mut self) -> NonNull<Leaf<P>> {
+    fn new_leaf(&self) -> NonNull<Leaf<P>> {
         let slots = std::array::from_fn(|_| AtomicPtr::new(self.nobody()));
-        let leaf = Arc::new(Leaf { slots, below: Link::new(ptr::null_mut()), used: 0.into() });
-        self.leaves.push(leaf.clone());
+        let leaf = Arc::new(Leaf { slots, below: Place::new(ptr::null_mut()), used: 0.into() });
+        self.leaves.borrow_mut().push(leaf.clone());
         NonNull::from(&*leaf)
     }
 
@@ -311,26 +175,44 @@ impl<P: Payload> PageMap<P> {
     /// The entry must outlive the map.
     #[inline]
     pub(crate) unsafe fn insert(&mut self, entry: &Entry<P>) {
-        let (directory, nobody) = (NonNull::from(&*self.directory), self.nobody());
-        each_run(&entry.range(), |place, slots| {
-            // SAFETY: The directory and the leaves stay where they are, and hold only atomics.
-            let Directory { places, masks, .. } = unsafe { directory.as_ref() };
-            // SAFETY: As above.
-            let leaf = unsafe { self.leaf_at(&places[place]).as_ref() };
-            let is_whole = slots.len() == SLOTS && leaf.used.load(Relaxed) == 0;
-            masks[place].store(if is_whole { 0 } else { ANY_SLOT }, Relaxed);
-            if leaf.holds_only(&slots, nobody) {
+        let range = entry.range();
+        each_edge(&range, |number, slots| {
+            let leaf = self.leaf_at(self.directory.place(&TIERS[0], number));
+            if leaf.holds_only(&slots, self.nobody()) {
                 leaf.add_used(slots.len() as isize);
                 leaf.slots[slots].iter().for_each(|slot| put(slot, entry));
             } else {
                 slots.for_each(|slot| self.push(leaf, slot, entry));
             }
         });
+        if is_large(&range) {
+            self.each_place(&range, |place| self.offer(place, entry));
+        }
+    }
+
+    #[inline(always)]
+    fn offer(&self, place: &Place<P>, entry: &Entry<P>) {
+        if self.follow(place).is_none() {
+            put(place, entry);
+        }
+    }
+
+    /// Gives an entry its place at `address` again, if it has one there and another has taken it.
+    ///
+    /// # Safety
+    ///
+    /// The entry must be in the map.
+    pub(crate) unsafe fn restore(&self, entry: &Entry<P>, address: usize) {
+        let fills =
+            |tier: &&Tier| whole(&entry.range(), tier.shift).contains(&(address >> tier.shift));
+        if let Some(tier) = TIERS.iter().take_while(fills).last() {
+            self.offer(self.directory.place(tier, address >> tier.shift), entry);
+        }
     }
 
     /// Puts `entry` in its place in a column, and moves those that end sooner down.
     #[inline(never)]
-    fn push(&mut self, mut leaf: &Leaf<P>, slot: usize, entry: &Entry<P>) {
+    fn push<'a>(&'a self, mut leaf: &'a Leaf<P>, slot: usize, entry: &Entry<P>) {
         let mut carried = ptr::from_ref(entry);
         loop {
             let here = leaf.slots[slot].load(Relaxed);
@@ -341,36 +223,39 @@ impl<P: Payload> PageMap<P> {
             if here == self.nobody() {
                 return leaf.add_used(1);
             }
-            // SAFETY: A leaf stays where it is, and holds only atomics.
-            leaf = unsafe { self.leaf_at(&leaf.below).as_ref() };
+            leaf = self.leaf_at(&leaf.below);
         }
     }
 
     /// Takes out an entry that is in the map.
     #[inline]
     pub(crate) fn remove(&mut self, entry: &Entry<P>) {
-        let nobody = self.nobody();
-        each_run(&entry.range(), |place, slots| {
-            let mut link = &self.directory.places[place];
-            let Some(top) = self.follow(link) else { return };
+        let range = entry.range();
+        each_edge(&range, |number, slots| {
+            let mut place = self.directory.place(&TIERS[0], number);
+            let Some(top) = self.follow(place) else { return };
             if self.follow(&top.below).is_none() {
                 top.add_used(-(slots.len() as isize));
-                top.slots[slots].iter().for_each(|slot| put(slot, nobody));
+                top.slots[slots].iter().for_each(|slot| put(slot, self.nobody()));
             } else {
                 slots.for_each(|slot| self.pull(top, slot, entry));
             }
             // One entry was in each column, so only the lowest leaf can have become empty.
-            while let Some(leaf) = self.follow(link) {
+            while let Some(leaf) = self.follow(place) {
                 if leaf.used.load(Relaxed) == 0 {
-                    link.store(ptr::null_mut(), Relaxed);
+                    place.store(ptr::null_mut(), Relaxed);
                     self.spare.borrow_mut().push(leaf.into());
                 }
-                link = &leaf.below;
-            }
-            if top.used.load(Relaxed) == 0 {
-                self.directory.masks[place].store(0, Relaxed);
+                place = &leaf.below;
             }
         });
+        if is_large(&range) {
+            self.each_place(&range, |place| {
+                if ptr::eq(place.load(Relaxed), entry) {
+                    place.store(ptr::null_mut(), Relaxed);
+                }
+            });
+        }
     }
 
     /// Takes `entry` out of a column, and moves those below it up.

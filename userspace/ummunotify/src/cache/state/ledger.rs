@@ -3,27 +3,30 @@
 //! Nothing here calls the backend or the device. An entry that leaves the map goes into a
 //! [`Retired`] list, which the caller disposes of after it has dropped the lock.
 
-use super::records::{Phase, Records};
+use super::{
+    large::Large,
+    records::{Phase, Records},
+};
 use crate::{
     cache::{
-        limits::Limits,
         lookup::{
             entry::{Entry, Id, Payload, Reference},
-            page_map::PageMap,
+            page_map::{is_large, PageMap},
         },
+        setup::limits::{Limits, WITHOUT_A_REAPER},
         stats::Stats,
     },
     memory::{contains, overlaps},
-    Access,
+    Access, Event,
 };
 use smallvec::SmallVec;
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::ops::Range;
 
 /// How many entries a miss looks at for each one that it needs to evict. So a cache that is full of
 /// entries in use makes a miss no slower, and that get is served uncached.
 const SHORT_SEARCH: usize = 8;
 
-/// How many entries may partly overlap a new one, before idle ones among them are dropped.
+/// How many entries may partly overlap a new one, before some are dropped, idle ones first.
 const MOST_NEIGHBOURS: usize = 8;
 
 /// Each entry that has left the map: its cookie, while its watch is still to be removed, and the
@@ -32,15 +35,20 @@ pub(crate) type Retired<P> = SmallVec<[(Option<u64>, Reference<P>); 2]>;
 
 pub(crate) struct Ledger<P> {
     map: PageMap<P>,
+    large: Large,
     records: Records<P>,
     limits: Limits,
     /// How many entries have gone live.
     published: u64,
     pending: Vec<Id>,
-    /// The bytes of the live and the pending entries.
+    /// The bytes of the live, the pending and the held entries.
     bytes: usize,
-    /// How many entries are in [`Phase::Evicted`].
-    evicted: usize,
+    /// How many entries are in [`Phase::Leaving`].
+    leaving: usize,
+    /// The events of a cache for one thread, until a thread that may has applied them.
+    put_off: Vec<Event>,
+    /// Whether the lock's holder is visiting a cache for one thread, and has shut it.
+    has_a_guest: bool,
     /// How many bytes merging may still register, beyond those that misses have asked for.
     pub(crate) credit: usize,
     /// Its `hits` leaves out those of live entries.
@@ -57,7 +65,10 @@ impl<P: Payload> Ledger<P> {
             published: 0,
             pending: Vec::new(),
             bytes: 0,
-            evicted: 0,
+            leaving: 0,
+            large: Large::default(),
+            put_off: Vec::new(),
+            has_a_guest: false,
             credit: 0,
             stats: Stats::default(),
             last_refusal: None,
@@ -77,35 +88,65 @@ impl<P: Payload> Ledger<P> {
         self.records.cookie(id)
     }
 
-    pub(crate) fn by_cookie(&self, cookie: u64) -> Option<Id> {
-        self.records.by_cookie(cookie)
-    }
-
     pub(crate) fn published(&self) -> u64 {
         self.published
     }
 
-    pub(crate) fn cached_bytes(&self) -> usize {
+    pub(crate) fn charged_bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Whether some thread has evicted an entry, and has yet to deregister it.
-    pub(crate) fn is_evicting(&self) -> bool {
-        self.evicted > 0
+    /// Whether some thread has retired an idle entry, and has yet to deregister it.
+    pub(crate) fn is_releasing(&self) -> bool {
+        self.leaving > 0
+    }
+
+    /// Lowers a default limit, since freed memory will stay pinned until the next call.
+    pub(crate) fn do_without_a_reaper(&mut self) {
+        if self.limits.pool.is_some() {
+            self.limits.most_bytes /= WITHOUT_A_REAPER;
+        }
+    }
+
+    /// Runs `change` for a visitor that has shut the cache, and has passed a barrier since.
+    pub(crate) fn as_a_guest<R>(&mut self, change: impl FnOnce(&mut Self) -> R) -> R {
+        self.has_a_guest = true;
+        let result = change(self);
+        self.has_a_guest = false;
+        result
+    }
+
+    /// Takes a reference to a live entry, if that serves a request for these `pages`.
+    pub(crate) fn serve(
+        &self,
+        id: Id,
+        pages: &Range<usize>,
+        access: Access,
+    ) -> Option<Reference<P>> {
+        let (entry, access) = (self.entry(id), access.bits().into());
+        if !entry.serves(pages, access)
+            || !self.limits.allows_partial_hits && entry.range() != *pages
+        {
+            return None;
+        }
+        // SAFETY: It is live, so it is in the map.
+        unsafe { self.map.restore(entry, pages.start) };
+        entry.acquire(pages, access)
     }
 
     /// The live entries that overlap the page-aligned `range`.
     #[inline]
     pub(crate) fn overlapping(&self, range: &Range<usize>) -> Vec<Id> {
         let mut found = Vec::new();
-        let consider = |entry: &Entry<P>| {
+        let mut consider = |entry: &Entry<P>| {
             if overlaps(&entry.range(), range) {
                 found.push(entry.id());
             }
         };
-        // Looking at an entry costs about as much as looking at four pages.
-        if range.len() >> 14 <= self.records.live_count() {
-            self.map.visit(range, consider);
+        // Looking at an entry costs about as much as looking at the places of two MiB.
+        if range.len() >> 21 <= self.records.live_count() {
+            self.map.visit(range, &mut consider);
+            self.large.visit(range, |id| consider(self.entry(id)));
         } else {
             self.records.live().for_each(consider);
         }
@@ -127,15 +168,15 @@ impl<P: Payload> Ledger<P> {
 
     /// The bytes that other caches have taken of the limit that they share with this one.
     #[inline]
-    pub(crate) fn siblings_bytes(&self) -> usize {
-        self.limits.pool.map_or(0, |pool| pool.load(Relaxed).saturating_sub(self.bytes))
+    fn siblings_bytes(&self) -> usize {
+        self.limits.pool.map_or(0, |pool| pool.bytes().saturating_sub(self.bytes))
     }
 
     #[inline]
     fn change_bytes(&mut self, change: isize) {
         self.bytes = self.bytes.wrapping_add_signed(change);
         if let Some(pool) = self.limits.pool {
-            pool.fetch_add(change as usize, Relaxed);
+            pool.change(change);
         }
     }
 
@@ -143,7 +184,7 @@ impl<P: Payload> Ledger<P> {
     /// From then on, a change to its memory dooms it.
     #[inline]
     pub(crate) fn admit(&mut self, id: Id, len: usize, retired: &mut Retired<P>) -> bool {
-        let Some(room) = self.limits.bytes.checked_sub(len + self.siblings_bytes()) else {
+        let Some(room) = self.limits.bytes().checked_sub(len + self.siblings_bytes()) else {
             return false;
         };
         while self.records.live_count() + self.pending.len() >= self.limits.entries
@@ -162,7 +203,7 @@ impl<P: Payload> Ledger<P> {
     /// Retires the oldest idle entry that has had no hit since its last turn, or else the oldest
     /// idle one. It looks at no more than `most`, and returns the length of the one that it found.
     #[inline]
-    pub(crate) fn evict(&mut self, most: usize, retired: &mut Retired<P>) -> Option<usize> {
+    fn evict(&mut self, most: usize, retired: &mut Retired<P>) -> Option<usize> {
         let mut choice = None;
         for step in 0..self.records.live_count().min(most) {
             let id = self.records.oldest()?;
@@ -177,23 +218,27 @@ impl<P: Payload> Ledger<P> {
                 break;
             }
         }
-        let len = self.retire(choice?, Phase::Evicted, retired)?;
-        self.evicted += 1;
+        let len = self.retire(choice?, retired)?;
         self.stats.evictions += 1;
         Some(len)
     }
 
-    /// Takes an entry off the pending list, if it is there. Returns whether it is still admitted.
+    /// Evicts up to `wanted` bytes. Returns whether there was anything to evict.
+    pub(crate) fn evict_bytes(&mut self, wanted: usize, retired: &mut Retired<P>) -> bool {
+        let mut freed = 0;
+        while freed < wanted {
+            let Some(len) = self.evict(usize::MAX, retired) else { break };
+            freed += len;
+        }
+        freed > 0
+    }
+
+    /// Takes an entry off the pending list, if it is there. Returns whether it may go live.
     #[inline]
     fn end_pending(&mut self, id: Id, may_stay: bool) -> bool {
         let Some(at) = self.pending.iter().position(|&other| other == id) else { return false };
         self.pending.swap_remove(at);
-        let stays = may_stay && self.records[id].phase == Phase::Pending;
-        if !stays {
-            self.records[id].phase = Phase::Apart;
-            self.change_bytes(-(self.entry(id).range().len() as isize));
-        }
-        stays
+        std::mem::replace(&mut self.records[id].phase, Phase::Held) == Phase::Pending && may_stay
     }
 
     /// Gives a claimed entry its registration. It goes live if `may_go_live`, and it is pending.
@@ -222,6 +267,9 @@ impl<P: Payload> Ledger<P> {
             let others = if is_alone { None } else { Some(self.overlapping(&entry.range())) };
             // SAFETY: The entries go only together with the map.
             unsafe { self.map.insert(&entry) };
+            if is_large(&entry.range()) {
+                self.large.insert(id, &entry.range());
+            }
             self.published += 1;
             self.records[id].phase = Phase::Live;
             self.records.push_newest(id);
@@ -235,29 +283,62 @@ impl<P: Payload> Ledger<P> {
     /// Retires the `others` that `new` makes redundant, and those that would pile up around it.
     #[inline(never)]
     fn supersede(&mut self, new: &Entry<P>, others: Vec<Id>, retired: &mut Retired<P>) {
-        let (inside, neighbours): (Vec<Id>, Vec<Id>) =
-            others.into_iter().partition(|&id| contains(&new.range(), &self.entry(id).range()));
+        let (range, is_partial) = (new.range(), self.limits.allows_partial_hits);
+        let is_inside =
+            |other: Range<usize>| other == range || is_partial && contains(&range, &other);
+        let (inside, mut neighbours): (Vec<Id>, Vec<Id>) =
+            others.into_iter().partition(|&id| is_inside(self.entry(id).range()));
         let redundant =
             inside.into_iter().filter(|&id| new.access().contains(self.entry(id).access()));
-        let excess = neighbours.len().saturating_sub(MOST_NEIGHBOURS);
-        let piled = neighbours.into_iter().filter(|&id| self.entry(id).is_idle()).take(excess);
-        for id in Vec::from_iter(redundant.chain(piled)) {
+        neighbours.sort_by_cached_key(|&id| {
+            (self.entry(id).is_idle(), self.entry(id).range().start.abs_diff(range.start))
+        });
+        for id in Vec::from_iter(redundant.chain(neighbours.into_iter().skip(MOST_NEIGHBOURS))) {
             self.stats.superseded += u64::from(self.kill(id, retired));
         }
     }
 
-    /// Retires a live entry, or dooms a pending one. Returns whether it was live.
-    pub(crate) fn kill(&mut self, id: Id, retired: &mut Retired<P>) -> bool {
+    /// Retires a live entry, or dooms a pending one. Returns whether it has retired it.
+    fn kill(&mut self, id: Id, retired: &mut Retired<P>) -> bool {
         if self.records[id].phase == Phase::Pending {
             self.records[id].phase = Phase::Doomed;
         }
-        self.retire(id, Phase::Apart, retired).is_some()
+        self.retire(id, retired).is_some()
+    }
+
+    /// Kills the entry that `event` is about. Returns false if a guest has had to leave it live.
+    pub(crate) fn apply(&mut self, event: &Event, retired: &mut Retired<P>) -> bool {
+        let Some(id) = self.records.by_cookie(event.cookie) else { return true };
+        // Only a live entry's pin is sure to have held the pages that were compared.
+        if event.kept && self.records[id].phase == Phase::Live {
+            return true;
+        } else if self.kill(id, retired) {
+            let counts = &mut self.stats.invalidations;
+            *(if event.unmapped { &mut counts.unmapped } else { &mut counts.replaced }) += 1;
+            // The event has ended the watch.
+            retired.last_mut().into_iter().for_each(|(watch, _)| *watch = None);
+        }
+        self.records[id].phase != Phase::Live
+    }
+
+    pub(crate) fn put_off(&mut self, event: Event) {
+        self.put_off.push(event);
+    }
+
+    pub(crate) fn has_put_off(&self) -> bool {
+        !self.put_off.is_empty()
+    }
+
+    pub(crate) fn apply_what_was_put_off(&mut self, retired: &mut Retired<P>) {
+        let mut events = std::mem::take(&mut self.put_off);
+        events.retain(|event| !self.apply(event, retired));
+        self.put_off = events;
     }
 
     /// Kills every entry that overlaps `range`, at the user's request.
     pub(crate) fn invalidate(&mut self, range: &Range<usize>, retired: &mut Retired<P>) {
-        let pages = range.start & !0xfff..range.end.saturating_add(0xfff);
-        let mut ids = self.overlapping(&pages);
+        let pages = range.start & !0xfff..range.end.saturating_add(0xfff) & !0xfff;
+        let mut ids = if pages.is_empty() { Vec::new() } else { self.overlapping(&pages) };
         ids.extend(&self.pending);
         ids.retain(|&id| overlaps(&self.entry(id).range(), range));
         for id in ids {
@@ -267,26 +348,42 @@ impl<P: Payload> Ledger<P> {
 
     /// Takes an entry out of the map, if it is live, and returns its length.
     #[inline]
-    fn retire(&mut self, id: Id, phase: Phase, retired: &mut Retired<P>) -> Option<usize> {
-        let (entry, hits) = self.entry(id).retire()?;
-        let len = entry.range().len();
+    fn retire(&mut self, id: Id, retired: &mut Retired<P>) -> Option<usize> {
+        let (entry, hits, is_held) = match self.records[id].phase {
+            // SAFETY: It is live, and a guest has shut the cache.
+            Phase::Live if self.has_a_guest => unsafe { self.entry(id).retire_if_idle() }?,
+            Phase::Live => self.entry(id).retire()?,
+            _ => return None,
+        };
+        let range = entry.range();
         self.map.remove(&entry);
-        self.records[id].phase = phase;
+        if is_large(&range) {
+            self.large.remove(id, &range);
+        }
         self.records.unlink(id);
-        self.change_bytes(-(len as isize));
+        self.records[id].phase = if is_held { Phase::Held } else { Phase::Leaving };
+        if !is_held {
+            self.leaving += 1;
+            self.change_bytes(-(range.len() as isize));
+        }
         self.stats.hits += hits;
         retired.push((Some(self.cookie(id)), entry));
-        Some(len)
+        Some(range.len())
     }
 
     /// Frees an entry whose registration has gone, or that `was_filled` says never had one.
     #[inline]
     pub(crate) fn vacate(&mut self, id: Id, was_filled: bool) {
+        let len = self.entry(id).range().len();
         if was_filled {
-            self.stats.pinned_bytes -= self.entry(id).range().len();
-            self.evicted -= usize::from(self.records[id].phase == Phase::Evicted);
+            self.stats.pinned_bytes -= len;
         } else {
             self.end_pending(id, false);
+        }
+        match self.records[id].phase {
+            Phase::Held => self.change_bytes(-(len as isize)),
+            Phase::Leaving => self.leaving -= 1,
+            _ => {}
         }
         self.records.vacate(id);
     }

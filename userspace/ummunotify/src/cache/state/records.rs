@@ -11,16 +11,15 @@ const CHUNK: usize = if cfg!(loom) { 2 } else { 64 };
 /// Where an entry is in its life. Each arrow is a method of the ledger.
 ///
 /// ```text
-///         claim          admit            fill         evict            vacate
-/// Vacant ------> Apart -------> Pending -------> Live -------> Evicted --------> Vacant
-///                 ^ ^              | kill         | kill
-///                 | |    fill      v              |
-///                 | +----------- Doomed           |
-///                 +-------------------------------+
+///         claim          admit            fill      evict, kill          vacate
+/// Vacant ------> Apart -------> Pending -------> Live ---------> Leaving -------> Vacant
+///                                  | kill         | with handles
+///                                  v     fill     v
+///                                Doomed -------> Held
 /// ```
 ///
-/// An entry that is apart is vacated with its last handle, and one that was never filled is vacated
-/// by its miss.
+/// An entry that is apart or held is vacated with its last handle, and one that was never filled is
+/// vacated by its miss.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Phase {
     #[default]
@@ -32,8 +31,11 @@ pub(super) enum Phase {
     /// It was pending when its memory changed, so it must not go live.
     Doomed,
     Live,
+    /// Like one that is apart. But its handles may be for only a part of it, so it still counts
+    /// against the limit on bytes.
+    Held,
     /// It had no handles, so its memory is about to come back.
-    Evicted,
+    Leaving,
 }
 
 #[derive(Clone, Default)]

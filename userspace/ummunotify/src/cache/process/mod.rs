@@ -1,15 +1,25 @@
 //! The caches of this process. They pin against one memlock limit and one cgroup, so they share the
-//! default budget, and each may evict another's idle entries.
+//! default budget and one reaper, and each may evict another's idle entries.
+
+mod pool;
+mod reaping;
+mod visits;
 
 use crate::{memory, Result};
+pub(super) use pool::Pool;
+use reaping::Reaping;
 use std::{
     ops::Range,
     ptr,
     sync::{
-        atomic::{AtomicPtr, AtomicUsize, Ordering},
+        atomic::{AtomicPtr, Ordering},
         Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, RwLock,
     },
+    thread,
+    time::{Duration, Instant},
 };
+pub use visits::is_visiting;
+pub(super) use visits::{expect_visits, has_barriers, Visitors};
 
 /// A cache, as the others see it.
 pub(super) trait Sibling: Send + Sync {
@@ -19,6 +29,12 @@ pub(super) trait Sibling: Send + Sync {
     fn is_pooled(&self) -> bool;
     /// Evicts up to `wanted` bytes. Returns whether there was anything to evict.
     fn evict(&self, wanted: usize) -> bool;
+    /// Whether memory that the calling thread could have evicted is on its way back.
+    fn is_releasing(&self) -> bool;
+    /// Releases the pins of freed memory. Returns whether some must wait for a later call.
+    fn reap(&self) -> bool;
+    /// Evicts the entries whose pages a child would lack.
+    fn prepare_for_a_fork(&self);
     /// Prints its counts, if it was asked to.
     fn report(&self);
 }
@@ -29,8 +45,8 @@ type Seat = RwLock<Option<Arc<dyn Sibling>>>;
 pub(super) struct Process {
     id: u32,
     seats: Mutex<Vec<Arc<Seat>>>,
-    /// The bytes of the caches that have the default limit.
-    pub(super) pool: AtomicUsize,
+    pub(super) pool: Pool,
+    reaping: Reaping,
     spare_page: OnceLock<Range<usize>>,
 }
 
@@ -42,6 +58,10 @@ impl Process {
         unsafe { CURRENT.load(Ordering::Acquire).as_ref() }
     }
 
+    fn ours() -> Option<&'static Self> {
+        Self::existing().filter(|process| process.id == std::process::id())
+    }
+
     /// A forked child gets a new one, since its parent's locks may be held for ever.
     pub(super) fn current() -> &'static Self {
         loop {
@@ -49,8 +69,9 @@ impl Process {
             if let Some(process) = old.filter(|old| old.id == id) {
                 return process;
             }
-            let (seats, pool, spare_page) = Default::default();
-            let new = Box::into_raw(Box::new(Self { id, seats, pool, spare_page }));
+            let (seats, reaping, spare_page) = Default::default();
+            let new =
+                Box::into_raw(Box::new(Self { id, seats, pool: Pool::new(), reaping, spare_page }));
             let old = old.map_or(ptr::null_mut(), |old| ptr::from_ref(old).cast_mut());
             if CURRENT.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_err() {
                 // SAFETY: Nobody else has seen it.
@@ -68,7 +89,7 @@ impl Process {
     /// If `cache` borrows anything, then it must have no entries once that borrow has ended, or
     /// else the membership must have been ended.
     pub(super) unsafe fn join<'a>(&self, cache: Arc<dyn Sibling + 'a>) -> Membership {
-        // SAFETY: Only an eviction reaches the backend, and the caller answers for that.
+        // SAFETY: Only the release of an entry reaches the backend, and the caller answers for that.
         let cache =
             unsafe { std::mem::transmute::<Arc<dyn Sibling + 'a>, Arc<dyn Sibling>>(cache) };
         let seat = Arc::new(RwLock::new(Some(cache)));
@@ -80,6 +101,18 @@ impl Process {
     pub(super) fn leave(&self, Membership(seat): &Membership) {
         self.seats().retain(|other| !Arc::ptr_eq(other, seat));
         seat.write().unwrap_or_else(PoisonError::into_inner).take();
+        self.reaping.stop_if(|| self.seats().is_empty());
+    }
+
+    fn each(&self, mut action: impl FnMut(&dyn Sibling)) {
+        let seats = self.seats().clone();
+        seats.iter().for_each(|seat| _ = visit(seat, &mut action));
+    }
+
+    pub(super) fn is_releasing(&self) -> bool {
+        let mut is_any = false;
+        self.each(|cache| is_any |= cache.is_releasing());
+        is_any
     }
 
     /// Evicts up to `wanted` bytes from the largest cache that has any idle. Returns whether there
@@ -91,10 +124,11 @@ impl Process {
     }
 
     /// The same, among the caches that hold more than `ours` of the default budget.
-    pub(super) fn evict_from_pool(&self, wanted: usize, ours: usize) {
-        self.evict_among(wanted, |cache| {
-            Some(cache.bytes_within_reach()).filter(|&bytes| cache.is_pooled() && bytes > ours)
-        });
+    pub(super) fn evict_from_pool(&self, wanted: usize, ours: usize) -> bool {
+        let size = |cache: &dyn Sibling| {
+            cache.is_pooled().then(|| cache.bytes_within_reach()).filter(|&bytes| bytes > ours)
+        };
+        wanted > 0 && self.evict_among(wanted, size)
     }
 
     /// `size` gives `None` for a cache that is to be spared.
@@ -121,14 +155,25 @@ fn visit<R>(seat: &Arc<Seat>, action: impl FnOnce(&dyn Sibling) -> R) -> Option<
     seat.try_read().ok()?.as_deref().map(action)
 }
 
+/// Waits until `is_done`, but not for long: whoever we wait for may be waiting for a lock of our caller's.
+fn await_a_moment(is_done: impl Fn() -> bool) {
+    const PATIENCE: Duration = Duration::from_millis(200);
+    let mut began = None;
+    for tries in (0u32..).take_while(|_| !is_done()) {
+        match tries {
+            0..50 => thread::yield_now(),
+            _ if began.get_or_insert_with(Instant::now).elapsed() > PATIENCE => return,
+            _ => thread::sleep(Duration::from_micros(50)),
+        }
+    }
+}
+
 pub(super) struct Membership(Arc<Seat>);
 
 /// Has the caches that are never dropped report at exit.
 pub(super) fn report_at_exit() {
     extern "C" fn report() {
-        let ours = Process::existing().filter(|process| process.id == std::process::id());
-        let seats = ours.map(|process| process.seats().clone()).unwrap_or_default();
-        seats.iter().for_each(|seat| _ = visit(seat, |cache| cache.report()));
+        Process::ours().inspect(|process| process.each(|cache| cache.report()));
     }
     static ONCE: Once = Once::new();
     // SAFETY: The function takes nothing, and may run on any thread.

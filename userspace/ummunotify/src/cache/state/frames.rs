@@ -1,7 +1,6 @@
 //! The checking mode, which holds each hit against the page frames that were there at its pin.
 
-use super::lookup::entry::Id;
-use crate::{memory, Error, Result};
+use crate::{cache::lookup::entry::Id, memory, Error, Result};
 use std::{
     collections::HashMap,
     fs::File,
@@ -12,14 +11,14 @@ use std::{
 
 const ACTION: &str = "read page frames from /proc/self/pagemap";
 
-pub(super) struct Frames {
+pub(crate) struct Frames {
     pagemap: File,
     recorded: Mutex<HashMap<Id, Vec<u64>>>,
 }
 
 impl Frames {
     /// `setting` is what asked for the mode.
-    pub(super) fn open(setting: &'static str) -> Result<Self> {
+    pub(crate) fn open(setting: &'static str) -> Result<Self> {
         let pagemap = File::open("/proc/self/pagemap").map_err(|error| Error::os(ACTION, error))?;
         let frames = Self { pagemap, recorded: Mutex::default() };
         let stack = (&raw const frames).addr();
@@ -47,7 +46,7 @@ impl Frames {
     }
 
     #[cold]
-    pub(super) fn record(&self, id: Id, range: &Range<usize>) -> Result<()> {
+    pub(crate) fn record(&self, id: Id, range: &Range<usize>) -> Result<()> {
         let frames = self.read(range)?;
         self.recorded().insert(id, frames);
         Ok(())
@@ -55,7 +54,7 @@ impl Frames {
 
     /// Whether every page that was there at the pin still is.
     #[cold]
-    pub(super) fn are_unchanged(&self, id: Id, range: &Range<usize>) -> Result<bool> {
+    pub(crate) fn are_unchanged(&self, id: Id, range: &Range<usize>) -> Result<bool> {
         let now = self.read(range)?;
         let agree =
             |then: &Vec<u64>| then.iter().zip(&now).all(|(then, now)| *then == 0 || then == now);

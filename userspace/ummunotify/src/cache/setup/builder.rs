@@ -1,17 +1,19 @@
 //! Sets a cache up.
 
 use super::{
-    frames::Frames,
     limits::{self, Limits, Rivals},
     settings::{self, Policy, Settings, Sourced},
-    shared::{Basis, Config, Shared},
-    siblings::{self, Process},
-    Cache, LocalCache, Sharing,
+    Config,
 };
-use crate::{memory, Backend, Error, Monitor, Reaper, Result};
-use std::{marker::PhantomData, os::fd::AsFd, sync::Arc};
-
-type StartReaper<B> = fn(&Arc<Shared<B>>, &Monitor) -> Result<Reaper>;
+use crate::{
+    cache::{
+        core::{Basis, Core},
+        process::{self, Process},
+        state::frames::Frames,
+    },
+    memory, Backend, Cache, Error, LocalCache, Monitor, Result, Sharing,
+};
+use std::{marker::PhantomData, sync::Arc};
 
 /// The options of a [`Cache`]. What is set here overrides the environment.
 #[must_use]
@@ -22,11 +24,12 @@ pub struct Builder<B: Backend> {
     may_merge: bool,
     peer_end: Option<usize>,
     monitor: Option<Monitor>,
-    reaper: Option<StartReaper<B>>,
+    reaper: Option<bool>,
+    partial_hits: Option<bool>,
 }
 
 impl<B: Backend> Builder<B> {
-    pub(super) fn new(backend: B) -> Self {
+    pub(crate) fn new(backend: B) -> Self {
         Self {
             backend,
             settings: Settings::default(),
@@ -35,6 +38,7 @@ impl<B: Backend> Builder<B> {
             peer_end: None,
             monitor: None,
             reaper: None,
+            partial_hits: None,
         }
     }
 
@@ -73,6 +77,24 @@ impl<B: Backend> Builder<B> {
         self
     }
 
+    /// Whether registrations with remote access are cached too. The default is
+    /// `UMMUNOTIFY_REMOTE_KEYS`, or else off.
+    ///
+    /// A key then stays valid after its last handle, even if the memory is freed and reused, and can
+    /// open more pages and rights than its get asked for. Turn it on only if you trust your peers.
+    pub fn remote_keys(mut self, are_cached: bool) -> Self {
+        self.settings.remote_keys = Some((are_cached, "remote_keys"));
+        self
+    }
+
+    /// Whether a get may hit an entry that has more pages than it asked for, which its handle then
+    /// keeps pinned. By default it may, unless that could make a later get fail: when the memlock limit
+    /// binds, and you have set neither `max_bytes` nor an alignment.
+    pub fn partial_hits(mut self, on: bool) -> Self {
+        self.partial_hits = Some(on);
+        self
+    }
+
     /// Makes it a cache of attachments: windows onto another process's memory, as XPMEM maps them.
     ///
     /// The ranges are that peer's addresses, up to `peer_end`. Such a window follows the peer's
@@ -105,15 +127,10 @@ impl<B: Backend> Builder<B> {
         self
     }
 
-    /// Whether a thread releases the pins of freed memory while nobody calls the cache.
-    pub fn reaper(mut self, on: bool) -> Self
-    where
-        B: 'static,
-    {
-        self.reaper = on.then_some(|shared, monitor| {
-            let shared = shared.clone();
-            Reaper::spawn(monitor.as_fd(), move || shared.drain())
-        });
+    /// Whether a thread releases the pins of freed memory while nobody calls the cache. It does by
+    /// default, if the backend [allows that](Backend::releases_on_any_thread).
+    pub fn reaper(mut self, on: bool) -> Self {
+        self.reaper = Some(on);
         self
     }
 
@@ -126,20 +143,27 @@ impl<B: Backend> Builder<B> {
         self.finish()
     }
 
-    /// Builds a cache for this thread alone, whose hits are faster. It cannot have a reaper.
+    /// Builds a cache for this thread alone, whose hits are faster.
     ///
     /// # Errors
     ///
     /// As for [`build`](Self::build).
     pub fn build_local(self) -> Result<LocalCache<B>> {
-        if self.reaper.is_some() {
-            return Err(bad("reaper", "on", "off in a cache for one thread"));
-        }
         self.finish()
     }
 
     fn finish<S: Sharing>(self) -> Result<Cache<B, S>> {
-        let Self { backend, settings, alignment, may_merge, peer_end, monitor, reaper } = self;
+        let Self {
+            backend,
+            settings,
+            alignment,
+            may_merge,
+            peer_end,
+            monitor,
+            reaper,
+            partial_hits,
+        } = self;
+        let is_widened = alignment.is_some_and(|bytes| bytes > memory::page_size());
         let (page_size, is_own_memory) = (memory::page_size(), peer_end.is_none());
         let alignment = alignment.unwrap_or(if is_own_memory { 4 << 10 } else { 8 << 20 });
         if !alignment.is_power_of_two() || !(4 << 10..=32 << 20).contains(&alignment) {
@@ -154,12 +178,10 @@ impl<B: Backend> Builder<B> {
         let is_on =
             |setting: Sourced<bool>| setting.filter(|&(on, _)| on).map(|(_, source)| source);
 
-        let releases_anywhere = backend.releases_on_any_thread() && !S::IS_LOCAL;
-        let rivals = match (backend.is_limited_per_user(), releases_anywhere) {
-            (true, _) => Rivals::Processes,
-            (false, false) => Rivals::Threads,
-            (false, true) => Rivals::Queues,
-        };
+        let has_visitors = !S::IS_LOCAL || process::has_barriers();
+        let releases_anywhere = backend.releases_on_any_thread() && has_visitors;
+        let rivals =
+            Rivals { threads: !releases_anywhere, processes: backend.is_limited_per_user() };
         let bytes =
             settings.max_bytes.unwrap_or_else(|| (limits::default_bytes(rivals), "RLIMIT_MEMLOCK"));
         let entries = settings.max_entries.unwrap_or((limits::DEFAULT_ENTRIES, ""));
@@ -176,8 +198,13 @@ impl<B: Backend> Builder<B> {
             (Basis::Uncached(reason), Some((Policy::Required, _))) => return Err(reason),
             (basis, _) => basis,
         };
+        // Tests over simulators run side by side, and must not touch each other's entries.
+        let is_a_test = matches!(&basis, Basis::Watched(monitor) if monitor.is_simulated());
+        let releases_anywhere = releases_anywhere && (!is_a_test || reaper == Some(true));
+        let allows_partial_hits = is_widened
+            || partial_hits.unwrap_or_else(|| pool.is_none() || !limits::memlock_binds());
         let config = Config {
-            limits: Limits { entries: entries.0, bytes: bytes.0, pool },
+            limits: Limits { entries: entries.0, most_bytes: bytes.0, pool, allows_partial_hits },
             alignment: alignment.max(page_size),
             max_len: backend.max_len(),
             max_end: peer_end
@@ -185,9 +212,10 @@ impl<B: Backend> Builder<B> {
                 .unwrap_or(usize::MAX),
             is_own_memory,
             may_merge,
-            // Tests over simulators run side by side, and must not evict each other's entries.
-            releases_anywhere: releases_anywhere
-                && !matches!(&basis, Basis::Watched(monitor) if monitor.is_simulated()),
+            caches_remote_keys: !is_own_memory || is_on(settings.remote_keys).is_some(),
+            is_local: S::IS_LOCAL,
+            releases_anywhere,
+            has_a_reaper: reaper.unwrap_or(releases_anywhere) && has_visitors,
             print_stats: is_on(settings.print_stats).is_some(),
             frames: is_on(settings.check_hits)
                 .filter(|_| is_own_memory)
@@ -195,24 +223,14 @@ impl<B: Backend> Builder<B> {
                 .transpose()?,
         };
         if config.print_stats {
-            siblings::report_at_exit();
+            process::report_at_exit();
         }
 
-        let shared = Arc::new(Shared::new(backend, basis, config)?);
-        let reaper = reaper
-            .zip(shared.monitor())
-            .map(|(start, monitor)| start(&shared, monitor))
-            .transpose()?;
+        let core = Arc::new(Core::new(backend, basis, config)?);
         // SAFETY: The cache's drop ends the membership, and only a get makes entries. Its caller
         // promises not to leak the cache beyond the backend's borrows.
-        let membership = unsafe { shared.process.join(shared.clone()) };
-        Ok(Cache {
-            reader: shared.reader.clone(),
-            shared,
-            reaper,
-            membership,
-            sharing: PhantomData,
-        })
+        let membership = unsafe { core.process.join(core.clone()) };
+        Ok(Cache { reader: core.reader.clone(), core, membership, sharing: PhantomData })
     }
 }
 

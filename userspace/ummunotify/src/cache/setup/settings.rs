@@ -39,6 +39,7 @@ pub(super) struct Settings {
     pub(super) max_bytes: Sourced<usize>,
     pub(super) print_stats: Sourced<bool>,
     pub(super) check_hits: Sourced<bool>,
+    pub(super) remote_keys: Sourced<bool>,
 }
 
 const SWITCH: &str = "1 or 0";
@@ -55,6 +56,7 @@ impl Settings {
             max_bytes: self.max_bytes.or(variable("UMMUNOTIFY_MAX_BYTES", SIZE, size)?),
             print_stats: self.print_stats.or_else(stats_variable),
             check_hits: self.check_hits.or(variable("UMMUNOTIFY_CHECK", SWITCH, switch)?),
+            remote_keys: self.remote_keys.or(variable("UMMUNOTIFY_REMOTE_KEYS", SWITCH, switch)?),
         })
     }
 }
@@ -76,7 +78,7 @@ pub(super) fn under_one_page(name: &'static str, bytes: usize) -> Error {
 }
 
 /// Prints a line with one write, so that the lines of a job's ranks do not mix.
-pub(super) fn say(line: &str) {
+pub(crate) fn say(line: &str) {
     let _ = std::io::stderr().write_all(format!("ummunotify: {line}\n").as_bytes());
 }
 

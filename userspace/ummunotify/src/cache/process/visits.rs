@@ -1,0 +1,204 @@
+//! What the process's other caches, its reaper, its forks and its exit may do to this one.
+//!
+//! The owner of a cache for one thread takes no lock on a hit, and makes no atomic update. It counts
+//! its reference first, and then checks that the cache is open. So a visitor shuts the cache, has every
+//! thread pass a barrier, and can then trust that an entry which looks idle is, and will stay so.
+
+use super::{await_a_moment, reaping, Sibling};
+use crate::{
+    backend::raw_verbs,
+    cache::{
+        core::{Core, Pinned},
+        setup::{settings, Config},
+        state::ledger::{Ledger, Retired},
+        Mode,
+    },
+    sync::thread_token,
+    Backend, Error,
+};
+use std::{
+    cell::Cell,
+    os::fd::AsFd,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::*},
+};
+
+thread_local! {
+    static IS_VISITING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is releasing for a cache that it may never have used.
+#[doc(hidden)]
+pub fn is_visiting() -> bool {
+    IS_VISITING.get()
+}
+
+fn membarrier(command: libc::c_int) -> libc::c_long {
+    // SAFETY: It takes only numbers.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) }
+}
+
+/// Whether a cache for one thread can have visitors.
+pub(in crate::cache) fn has_barriers() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_QUERY).max(0)
+        & libc::c_long::from(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+        != 0
+}
+
+fn barrier() -> bool {
+    let pass = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0;
+    pass() || membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) == 0 && pass()
+}
+
+/// What a cache keeps for the sake of its visitors.
+pub(in crate::cache) struct Visitors {
+    /// The thread that built it, or that had its latest miss.
+    home: AtomicUsize,
+    present: AtomicUsize,
+    are_expected: AtomicBool,
+    /// Whether a child would lack the pages of its entries.
+    hides_pages: AtomicBool,
+}
+
+impl Visitors {
+    pub(in crate::cache) fn new() -> Self {
+        let (present, are_expected, hides_pages) = Default::default();
+        Self { home: thread_token().into(), present, are_expected, hides_pages }
+    }
+
+    #[inline]
+    pub(in crate::cache) fn note_a_miss(&self, config: &Config) {
+        if !config.releases_anywhere {
+            self.home.store(thread_token(), Relaxed);
+        }
+    }
+
+    pub(in crate::cache) fn await_departure(&self) {
+        await_a_moment(|| self.present.load(Acquire) == 0 || is_visiting());
+    }
+
+    pub(in crate::cache) fn forget_the_reaper(&self) {
+        self.are_expected.store(false, Relaxed);
+    }
+
+    fn is_home(&self) -> bool {
+        self.home.load(Relaxed) == thread_token()
+    }
+}
+
+/// Is called for each new entry, so that a cache which never has one costs no thread.
+#[inline]
+pub(in crate::cache) fn expect_visits<B: Backend>(core: &Core<B>) {
+    #[cold]
+    fn prepare<B: Backend>(core: &Core<B>) {
+        let Some(monitor) =
+            core.monitor().filter(|_| !core.visitors().are_expected.swap(true, Relaxed))
+        else {
+            return;
+        };
+        core.visitors().hides_pages.store(raw_verbs::hides_pages_from_children(), Relaxed);
+        reaping::install_handlers();
+        if core.config.has_a_reaper && core.process.reap_for(monitor.as_fd()).is_err() {
+            core.ledger().do_without_a_reaper();
+        }
+    }
+    if core.config.is_own_memory && !core.visitors().are_expected.load(Relaxed) {
+        prepare(core);
+    }
+}
+
+/// Runs `work` as one who is no user of the cache.
+fn as_a_visitor<B: Backend, R>(core: &Core<B>, work: impl FnOnce() -> R) -> R {
+    struct Visit<'a>(&'a Visitors, bool);
+    impl Drop for Visit<'_> {
+        fn drop(&mut self) {
+            IS_VISITING.set(self.1);
+            self.0.present.fetch_sub(1, Release);
+        }
+    }
+    core.visitors().present.fetch_add(1, SeqCst);
+    let _visit = Visit(core.visitors(), IS_VISITING.replace(true));
+    work()
+}
+
+/// Like [`Core::edit`], on any thread.
+fn edit<B: Backend>(
+    core: &Core<B>,
+    change: impl FnOnce(&mut Ledger<Pinned<B>>, &mut Retired<Pinned<B>>) -> bool,
+) -> bool {
+    core.edit(|ledger, retired| {
+        if !core.config.is_local || core.visitors().is_home() {
+            return change(ledger, retired);
+        }
+        core.shut();
+        barrier() && ledger.as_a_guest(|ledger| change(ledger, retired))
+    })
+}
+
+fn is_within_reach<B: Backend>(core: &Core<B>) -> bool {
+    core.config.is_own_memory && (core.config.releases_anywhere || core.visitors().is_home())
+}
+
+impl<B: Backend> Sibling for Core<B> {
+    fn bytes_within_reach(&self) -> usize {
+        if is_within_reach(self) {
+            return self.ledger().charged_bytes();
+        }
+        0
+    }
+
+    fn is_pooled(&self) -> bool {
+        self.config.limits.pool.is_some()
+    }
+
+    fn is_releasing(&self) -> bool {
+        is_within_reach(self) && self.ledger().is_releasing()
+    }
+
+    fn evict(&self, wanted: usize) -> bool {
+        as_a_visitor(self, || edit(self, |ledger, retired| ledger.evict_bytes(wanted, retired)))
+    }
+
+    fn reap(&self) -> bool {
+        let Some(monitor) = self.monitor().filter(|_| self.config.has_a_reaper) else {
+            return false;
+        };
+        let has_more = || monitor.changed() || self.ledger().has_put_off();
+        if !has_more() && !self.ledger().is_releasing() {
+            return false;
+        }
+        as_a_visitor(self, || {
+            // Opening the device again is for the program's own threads to do.
+            if matches!(self.drain(), Err(Error::DescriptorLost)) {
+                self.evict(usize::MAX);
+                return false;
+            } else if self.config.is_local {
+                self.release_leftovers();
+                edit(self, |ledger, retired| (ledger.apply_what_was_put_off(retired), true).1);
+            } else {
+                self.settle();
+            }
+            has_more()
+        })
+    }
+
+    fn prepare_for_a_fork(&self) {
+        if self.visitors().hides_pages.load(Relaxed) && is_within_reach(self) {
+            self.evict(usize::MAX);
+        }
+    }
+
+    fn report(&self) {
+        if !self.config.print_stats {
+            return;
+        }
+        let mode = match self.mode() {
+            Mode::Cached if !self.config.is_own_memory => "cached (a peer's memory)".into(),
+            mode => mode.to_string(),
+        };
+        let ledger = self.ledger();
+        let refusal = ledger.last_refusal.as_ref().map(|error| format!("; last refusal: {error}"));
+        let line = format!("{mode}: {}{}", ledger.stats(), refusal.unwrap_or_default());
+        drop(ledger);
+        settings::say(&line);
+    }
+}
