@@ -41,7 +41,7 @@ fn stops(command: &str, reason: &str) -> String {
 /// Takes the lines of a file that `--report` has written.
 fn reports(path: impl ToString) -> Vec<serde_json::Value> {
     let text = std::fs::read_to_string(path.to_string()).unwrap();
-    std::fs::remove_file(path).unwrap();
+    std::fs::remove_file(path.to_string()).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
