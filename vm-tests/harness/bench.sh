@@ -29,13 +29,14 @@ stage_bench() {
     "${compile[@]}" -o "$STAGE/bin/patterns-static" -l:libfabric.a "${libraries[@]}" \
         -l:libpsm2.so.2 -l:librdmacm.so.1 -lefa -latomic
     make -C vm-tests/c STAGE="$STAGE" "$STAGE"/{future,bin/stranger}
-    gcc -O2 -Wall -Wextra -Werror -o "$STAGE/bin/c-hits" userspace/bench/src/c-hits.c \
-        -I"$STAGE/release/include" -L"$STAGE/release/lib" -lummunotify
+    gcc -O2 -Wall -Wextra -Wno-unused-parameter -Werror -o "$STAGE/bin/c-hits" \
+        userspace/bench/src/c-hits.c -I"$STAGE/release/include" -L"$STAGE/release/lib" \
+        -lummunotify "$("$STAGE/bin/ummunotify-bench" where-ucp-is)" -lucs
 }
 
 bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
-    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth holds files neighbours preload patterns jobs}"
+    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth large holds files neighbours preload patterns jobs}"
     build_module
     need rdma peers plot mpi
     find_ucx_source
@@ -43,7 +44,7 @@ bench() {
 
     for name in "${names[@]}"; do
         case $name in
-        native) "$STAGE/bin/ummunotify-bench" native ;;
+        native) STAGE=$STAGE "$STAGE/bin/ummunotify-bench" native ;;
         sizes) in_guest+=("sizes=$data") ;;
         *) in_guest+=("$name") ;;
         esac

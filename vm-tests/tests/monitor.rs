@@ -48,7 +48,7 @@ fn hooks_refuse_memory_whose_changes_need_no_event() {
     let (memory, hooks) = (Mapping::pages(2), ummunotify::Hooks::from(Monitor::open().unwrap()));
     protect(memory.page(1), libc::PROT_NONE).unwrap();
     hooks.watch(memory.page(0)).unwrap();
-    assert!(matches!(hooks.watch(memory.range()), Err(Error::NotOrdinary(_))));
+    assert!(matches!(hooks.watch(memory.page(1)), Err(Error::NotOrdinary(_))));
 }
 
 #[test]

@@ -8,7 +8,12 @@ use ummunotify::{Builder, Simulator};
 use vm_tests::{page_size, process::sh};
 
 const COUNT: usize = 1000;
-const MIXES: [&str; 2] = ["one page each", "64 bytes inside buffers of 4 KiB to 8 MiB"];
+const LAYOUTS: [(&str, &str); 4] = [
+    ("pages", "one page each"),
+    ("mixed", "4 KiB to 8 MiB"),
+    ("large", "256 MiB each"),
+    ("apart", "one page each, 128 GiB apart"),
+];
 
 /// The costs for UCX's public call, UCP's inline path, `Cache` and `LocalCache`.
 fn measure(is_mixed: bool, calls: usize, builder: impl Fn() -> Builder<NoOp>) -> [f64; 4] {
@@ -46,38 +51,34 @@ fn measure(is_mixed: bool, calls: usize, builder: impl Fn() -> Builder<NoOp>) ->
     costs
 }
 
-fn heading(unit: &str, more: &[&str]) {
+/// A table of hits from C, and of the same from Rust, where they are inlined.
+fn tables(how: &str, unit: &str, digits: usize, from_rust: impl Fn(bool) -> [f64; 4]) {
+    let columns = ["buffers", "thread-safe", "one thread", Ucp::name(), "UCP / one thread"];
+    table(&format!("A hit from C, among 1,000 entries ({unit})"), &columns);
+    for (layout, name) in LAYOUTS {
+        let output =
+            sh(&format!("LD_LIBRARY_PATH=$STAGE/release/lib $STAGE/bin/c-hits {how} {layout}"));
+        let costs = Vec::from_iter(output.lines().map(|line| line.parse::<f64>().unwrap()));
+        let cells = Vec::from_iter(costs.iter().map(|cost| format!("{cost:.digits$}")));
+        println!("| {name} | {} | {:.1}× |", cells.join(" | "), costs[2] / costs[1]);
+    }
     let columns = ["buffers", "UCX's public call", Ucp::name(), "thread-safe", "one thread"];
-    table(&format!("A hit among 1,000 entries ({unit})"), &[&columns, more].concat());
+    table(&format!("Independent hits from Rust ({unit})"), &columns);
+    for (is_mixed, (_, name)) in [false, true].into_iter().zip(LAYOUTS) {
+        println!(
+            "| {name} | {} |",
+            from_rust(is_mixed).map(|cost| format!("{cost:.digits$}")).join(" | ")
+        );
+    }
 }
 
 pub fn in_instructions() {
-    heading("instructions", &["from C, thread-safe", "from C, one thread"]);
-    for (is_mixed, name) in MIXES.iter().enumerate() {
-        let costs = measure(is_mixed == 1, 5000, || ours(NoOp, usize::MAX))
-            .map(|cost| format!("{cost:.0}"));
-        let from_c = [0, 2].map(|flags| {
-            sh(&format!("LD_LIBRARY_PATH=$STAGE/release/lib c-hits {flags} {is_mixed}"))
-        });
-        println!(
-            "| {name} | {} | {} | {} |",
-            costs.join(" | "),
-            from_c[0].trim(),
-            from_c[1].trim()
-        );
-    }
+    tables("counted", "instructions", 0, |is_mixed| {
+        measure(is_mixed, 5000, || ours(NoOp, usize::MAX))
+    });
 }
 
 pub fn natively() {
-    heading("native ns", &["UCP / one thread"]);
-    for (is_mixed, name) in MIXES.iter().enumerate() {
-        let costs = measure(is_mixed == 1, 1_000_000, || {
-            ours(NoOp, usize::MAX).monitor(Simulator::new().unwrap().1)
-        });
-        println!(
-            "| {name} | {} | {:.1}× |",
-            costs.map(|cost| format!("{cost:.1}")).join(" | "),
-            costs[1] / costs[3]
-        );
-    }
+    let builder = || ours(NoOp, usize::MAX).monitor(Simulator::new().unwrap().1);
+    tables("native", "native ns", 1, |is_mixed| measure(is_mixed, 1_000_000, builder));
 }

@@ -4,6 +4,8 @@ mod cache_costs;
 mod coverage;
 mod hit_costs;
 mod holds;
+#[path = "../../ummunotify/examples/transport/link.rs"]
+mod link;
 mod module_costs;
 mod native;
 mod neighbours;
@@ -25,6 +27,8 @@ fn main() -> ExitCode {
             ("sizes", "") => in_child(|| cache_costs::by_size("/dev/null".as_ref())),
             ("sizes", data) => in_child(|| cache_costs::by_size(data.as_ref())),
             ("growth", _) => in_child(cache_costs::by_count),
+            ("large", _) => in_child(cache_costs::large_entries),
+            ("where-ucp-is", _) => println!("{}/libpeers.a", env!("OUT_DIR")),
             ("register", _) => in_child(module_costs::register),
             ("unmap", _) => in_child(module_costs::unmap_and_remap),
             ("identical" | "holds", _) => in_child(holds::run),
@@ -46,8 +50,8 @@ fn usage() -> ExitCode {
     eprintln!("usage: ummunotify-bench NAME...");
     eprintln!("  on the host:  native");
     eprintln!(
-        "  in the guest: hits coverage peers sizes[=DATA] growth register unmap holds files preload \
-         patterns[=ONE]"
+        "  in the guest: hits coverage peers sizes[=DATA] growth large register unmap holds files \
+         neighbours preload patterns[=ONE] jobs"
     );
     ExitCode::FAILURE
 }

@@ -44,10 +44,10 @@ pub fn soft_roce() -> Verbs {
     Verbs::new(context.alloc_pd().unwrap())
 }
 
-/// Registers and deregisters, with no cache.
-pub fn bare(backend: &impl Backend, range: Range<usize>) {
-    // SAFETY: No device ever touches the memory.
-    drop(unsafe { backend.register(range, ACCESS) }.unwrap());
+/// Registers with no cache.
+pub fn bare<B: Backend>(backend: &B, range: Range<usize>) -> B::Region {
+    // SAFETY: No device ever writes to the memory.
+    unsafe { backend.register(range, ACCESS) }.unwrap()
 }
 
 pub fn ours<B: Backend>(backend: B, max_entries: usize) -> Builder<B> {

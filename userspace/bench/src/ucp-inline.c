@@ -38,19 +38,21 @@ void peer_ucp_add(void *cache, size_t start, size_t end)
 	peer_ucp_insert(&context->rcache->pgtable, &memh->super, start, end);
 }
 
-void peer_ucp_hits(void *cache, const size_t *starts, size_t count, size_t length)
+static UCS_F_ALWAYS_INLINE size_t use(void *cache, size_t start, size_t length)
 {
-	for (const size_t *start = starts; start < starts + count; start++) {
-		ucp_mem_h memh;
+	ucp_mem_h memh;
+	size_t key;
 
-		if (ucp_memh_get(cache, (void *)*start, length, UCS_MEMORY_TYPE_HOST, 1,
-				 UCT_MD_MEM_ACCESS_LOCAL_READ, "bench", &memh) != UCS_OK)
-			abort();
-		/* The transfer would be here. */
-		__asm__ volatile("" : : "r"(memh) : "memory");
-		ucp_memh_put(memh);
-	}
+	if (ucp_memh_get(cache, (void *)start, length, UCS_MEMORY_TYPE_HOST, 1, UCT_MD_MEM_ACCESS_LOCAL_READ,
+			 "bench", &memh) != UCS_OK)
+		abort();
+	key = memh->md_map;
+	TRANSFER(key);
+	ucp_memh_put(memh);
+	return key;
 }
+
+LAPS(peer_ucp)
 
 /* The rest of UCP, which no hit reaches. */
 

@@ -39,37 +39,34 @@ void peer_ucp_add(void *cache, size_t start, size_t end)
 	peer_ucp_insert(&((struct cache *)cache)->table, &memory->region, start, end);
 }
 
-void peer_ucp_hits(void *opaque, const size_t *starts, size_t count, size_t length)
+static inline size_t use(void *opaque, size_t start, size_t length)
 {
 	struct cache *cache = opaque;
+	struct memory *memory;
+	ucs_rcache_region_t *region;
 
-	for (const size_t *start = starts; start < starts + count; start++) {
-		struct memory *memory;
-		ucs_rcache_region_t *region;
-
-		if (!ucs_list_is_empty(&cache->invalidations))
-			abort();
-		memory = (struct memory *)ucs_pgtable_lookup(&cache->table, *start);
-		if (!memory)
-			abort();
-		region = &memory->region;
-		if (*start + length > region->super.end || !(region->flags & UCS_RCACHE_REGION_FLAG_REGISTERED) ||
-		    ~region->prot & (PROT_READ | PROT_WRITE) || !(memory->domains & 1))
-			abort();
-		region->refcount++;
-		if (region->lru_flags) {
-			ucs_list_del(&region->lru_list);
-			region->lru_flags = 0;
-		}
-
-		/* The transfer would be here. */
-		__asm__ volatile("" : : "r"(memory) : "memory");
-
-		if (!region->lru_flags) {
-			ucs_list_add_tail(&cache->idle, &region->lru_list);
-			region->lru_flags = 1;
-		}
-		if (!--region->refcount)
-			abort();
+	if (!ucs_list_is_empty(&cache->invalidations))
+		abort();
+	memory = (struct memory *)ucs_pgtable_lookup(&cache->table, start);
+	if (!memory)
+		abort();
+	region = &memory->region;
+	if (start + length > region->super.end || !(region->flags & UCS_RCACHE_REGION_FLAG_REGISTERED) ||
+	    ~region->prot & (PROT_READ | PROT_WRITE) || !(memory->domains & 1))
+		abort();
+	region->refcount++;
+	if (region->lru_flags) {
+		ucs_list_del(&region->lru_list);
+		region->lru_flags = 0;
 	}
+	TRANSFER(memory->domains);
+	if (!region->lru_flags) {
+		ucs_list_add_tail(&cache->idle, &region->lru_list);
+		region->lru_flags = 1;
+	}
+	if (!--region->refcount)
+		abort();
+	return memory->domains;
 }
+
+LAPS(peer_ucp)

@@ -54,7 +54,7 @@ pub struct CBackend {
             region: &mut *mut c_void,
         ) -> c_int,
     >,
-    /// Called exactly once for each region.
+    /// Called exactly once for each registration.
     pub deregister_region: Option<extern "C" fn(context: *mut c_void, region: *mut c_void)>,
     /// It must stay valid until the cache is destroyed and its last handle is put.
     pub context: *mut c_void,

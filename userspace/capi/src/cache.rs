@@ -82,7 +82,7 @@ impl CCache {
     }
 }
 
-/// Deregisters every region that no handle holds, and frees the cache. Null is allowed.
+/// Deregisters every registration that no handle holds, and frees the cache. Null is allowed.
 #[no_mangle]
 pub extern "C" fn ummunotify_cache_destroy(cache: Option<Box<CCache>>) {
     destroy(cache);

@@ -140,7 +140,7 @@ pub extern "C" fn ummunotify_cache_create_limited(
     create(out, || build(options, Pinner::callbacks(backend, max_length)?, None))
 }
 
-/// Creates a cache whose regions are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
+/// Creates a cache whose registrations are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
 ///
 /// Each get's access becomes IBV_ACCESS_ bits, and `extra_flags` is added to those, as for
 /// IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get: such a bit here gives -EINVAL.

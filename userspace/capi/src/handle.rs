@@ -1,7 +1,7 @@
 //! Handles. The C pointer is the Rust handle itself, so a hit allocates nothing.
 //!
 //! That of a cache for one thread has its lowest bit set, and the header's inline code knows where
-//! its count and its region are.
+//! its count and its registration are.
 
 use crate::{
     backend::Pinner,
@@ -21,7 +21,7 @@ const _: () = assert!(matches!(LocalHandle::<Pinner>::OFFSETS, [8, 40]));
 
 /// A counted reference to a registration. Hold it until the device is done with the memory.
 ///
-/// The region stays registered while a reference lives, even after it is invalidated or the cache
+/// The registration lasts while a reference lives, even after it is invalidated or the cache
 /// is destroyed. It then still points to the old pages: only a new get is sure to be fresh.
 pub struct CHandle(());
 

@@ -56,7 +56,7 @@ fn a_sleeping_threads_own_cache_gives_way() {
             scope.spawn(|| {
                 let cache = builder(&Ring::default()).build_local().unwrap();
                 buffers[..2].iter().for_each(|it| drop(try_get(&cache, it.range(), Access::READ)));
-                [turn.wait(), turn.wait()];
+                (0..2).for_each(|_| _ = turn.wait());
             });
             turn.wait();
             let cache = builder(&Ring::default()).build_local().unwrap();

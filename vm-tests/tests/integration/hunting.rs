@@ -28,7 +28,7 @@ fn passes_through(trace: &Value, function: &str) {
 }
 
 #[test]
-#[parallel]
+#[serial]
 fn a_killed_jobs_report_names_the_buffer_and_both_functions() {
     for (stack, scene, mapping, change, function) in [
         (PML_UCX, "ftruncate kill", "/memfd:buffer (deleted)", "truncated", "reset_scratch_file"),
@@ -73,7 +73,7 @@ fn a_healthy_job_is_never_accused() {
 }
 
 #[test]
-#[parallel]
+#[serial]
 fn each_change_to_a_live_window_is_reported_once_and_the_job_goes_on() {
     for stack in [PML_UCX, BTL_UCT] {
         let (output, summary) = hunt("", &format!("{} LAUNCH hunt windows", open_mpi(stack)));
@@ -191,7 +191,7 @@ fn each_run_speaks_once() {
 }
 
 #[test]
-#[parallel]
+#[serial]
 fn the_innermost_launchers_rank_counts() {
     let torchrun = "for r in 0 1 2; do RANK=$r WORLD_SIZE=3 LAUNCH rcache; done";
     for launcher in [

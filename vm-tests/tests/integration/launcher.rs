@@ -182,7 +182,7 @@ fn its_line_never_harms_the_program() {
 }
 
 #[test]
-#[parallel]
+#[serial]
 fn the_doctor_lists_the_builds_and_whether_we_know_them() {
     let script = "LD_LIBRARY_PATH=$STAGE/future ummunotify doctor";
     let (status, report) = vm_tests::command::run_json(NOBODY, script);

@@ -17,7 +17,7 @@ fn is_right(command: &str, verdict: &str) {
 }
 
 #[test]
-#[parallel]
+#[serial]
 fn a_setting_that_turns_a_cache_on_leaves_it_watched_or_else_off() {
     let conf = "FI_PREFER_SYSCONFIG=1\\nFI_MR_CACHE_MAX_COUNT=64\\nFI_MR_CACHE_MONITOR=memhooks";
     let home = "export HOME=/tmp/home;";
@@ -44,7 +44,7 @@ fn a_setting_that_turns_a_cache_on_leaves_it_watched_or_else_off() {
 }
 
 #[test]
-#[parallel]
+#[serial]
 fn a_setting_that_asks_for_no_cache_stands() {
     let in_file = |future| {
         with_file("/tmp/home/ucx.conf", "UCX_RCACHE_ENABLE=n", &format!("HOME=/tmp/home {future}"))

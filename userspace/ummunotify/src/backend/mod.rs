@@ -52,11 +52,11 @@ pub trait Backend: Send + Sync {
     /// the device touch only bytes that the caller itself may, at that time.
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Self::Region>;
 
-    /// Deregisters `region`, or returns it if the calling thread cannot.
+    /// Deregisters `registration`, or returns it if the calling thread cannot.
     ///
     /// The cache then keeps it, counts it as pinned, and tries again in each later call.
-    fn release(&self, region: Self::Region) -> Option<Self::Region> {
-        drop(region);
+    fn release(&self, registration: Self::Region) -> Option<Self::Region> {
+        drop(registration);
         None
     }
 

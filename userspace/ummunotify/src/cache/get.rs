@@ -139,11 +139,12 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         let find = || self.reader.find(&range, access.bits().into(), fit);
         // The counts of a cache for one thread are sure only while no visitor can come.
         let found = if S::IS_LOCAL { (self.core.ledger(), find()).1 } else { find() };
-        // SAFETY: Our caller makes the same promise.
-        match found.map_or_else(
-            || unsafe { miss(&self.core, range, access, true) },
-            |it| Ok(Got::Found(it)),
-        )? {
+        let got = match found {
+            Some(entry) => Got::Found(entry),
+            // SAFETY: Our caller makes the same promise.
+            None => unsafe { miss(&self.core, range, access, true) }?,
+        };
+        match got {
             Got::Found(entry) => self.check(&entry).map(|()| entry),
             Got::Made(entry) => Ok(entry),
         }
