@@ -7,8 +7,8 @@ override RUN := $(value RUN)
 export RUN
 
 HARNESS_TASKS := demo vm test test-all lint test-host test-vm soak soak-model bench deb test-install \
-	test-crates test-orderings test-rpm dist rpm header
-USERSPACE_TASKS := libs install uninstall
+	test-cluster test-crates test-orderings test-rpm dist rpm header
+USERSPACE_TASKS := libs slurm install install-slurm uninstall
 
 .PHONY: modules modules_install clean help install-node rust-analyzer
 .PHONY: $(HARNESS_TASKS) $(USERSPACE_TASKS)
@@ -47,6 +47,8 @@ On this machine
   make clean             Remove what `make` built
   make libs              Build the C libraries and the ummunotify command
   make install           Install them, with [PREFIX=dir] [LIBDIR=dir] [DESTDIR=dir]
+  make slurm             Build the plugin for the Slurm whose headers are installed [CPPFLAGS=-Idir]
+  make install-slurm     Install it, with [SYSCONFDIR=dir] too
   make uninstall         Remove them
   make rust-analyzer     Describe kmod/ to an editor, in kmod/rust-project.json
   make install-node      On Debian 12 or 13: build the packages, install them, and load the module
@@ -54,7 +56,8 @@ On this machine
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
   make test              Run lint, test-host, and test-vm on both builds and briefly on arm64
-  make test-all          The same, with test-vm on every kernel below
+  make test-all          The same, with test-vm on every kernel below, and test-cluster
+  make test-cluster      Run jobs and containers on two nodes under Slurm
   make test-orderings    Weaken each memory ordering of a hit, and see the model checks fail
   make soak [MINUTES=n]  Repeat the random tester and the races
   make soak-model        Run the module's logic against a model, for [OPERATIONS=n] steps

@@ -4,6 +4,8 @@
 %global debug_package %{nil}
 %global _build_id_links none
 %global dkms_source %{_usrsrc}/%{name}-%{version}
+# `--with slurm` adds the plugin, for the release of the installed slurm-devel.
+%bcond_with slurm
 %ifarch x86_64
 %global kernel_arch x86
 %else
@@ -37,7 +39,7 @@ its limits and for restricting its device to a group.
 Summary:        DKMS source of the ummunotify kernel module
 License:        GPL-2.0-only
 Requires:       %{name}-common = %{version}-%{release}, gcc, make
-Requires(post): dkms
+Requires(posttrans): dkms
 Requires(preun): dkms
 Recommends:     kernel-devel
 
@@ -70,6 +72,23 @@ Requires:       %{name}-libs%{?_isa} = %{version}-%{release}
 This package has the headers, the static library and the pkg-config files of
 libummunotify, and linux/ummunotify.h for the device itself.
 
+%if %{with slurm}
+%global slurm_release %(rpm -q --qf '%%{VERSION}' slurm-devel | cut -d. -f1,2)
+%package slurm
+Summary:        ummunotify protection for every Slurm job
+BuildRequires:  slurm-devel >= 23.11
+Requires:       %{name}-tools%{?_isa} = %{version}-%{release}
+Requires:       slurm >= %{slurm_release}, slurm < %{slurm_release}.999
+
+%description slurm
+This SPANK plugin starts each task through "ummunotify run", and ends the job's
+output with one line.
+
+%files slurm
+%config(noreplace) %{_sysconfdir}/slurm/plugstack.conf.d/zz-ummunotify.conf
+%{_libdir}/ummunotify
+%endif
+
 %prep
 %setup -q
 
@@ -80,23 +99,30 @@ scripts/build-logic %{kernel_arch} logic.o
 
 %install
 make install DESTDIR=%{buildroot} PREFIX=%{_prefix} LIBDIR=%{_libdir}
+%if %{with slurm}
+make install-slurm DESTDIR=%{buildroot} PREFIX=%{_prefix} LIBDIR=%{_libdir}
+%endif
+install -Dm644 %{buildroot}%{_datadir}/ummunotify/cdi.json %{buildroot}%{_sysconfdir}/cdi/ummunotify.json
+install -Dm644 site/defaults %{buildroot}%{_sysconfdir}/default/ummunotify
+install -Dm644 site/profile.sh %{buildroot}%{_sysconfdir}/profile.d/ummunotify.sh
+install -Dm644 site/profile.csh %{buildroot}%{_sysconfdir}/profile.d/ummunotify.csh
 scripts/copy-module %{buildroot}%{dkms_source}
+install -t %{buildroot}%{dkms_source}/scripts scripts/dkms-install
 install -m644 logic.o %{buildroot}%{dkms_source}/kmod/logic-%{kernel_arch}.shipped
 sed 's/#MODULE_VERSION#/%{version}/' debian/ummunotify-dkms.dkms >%{buildroot}%{dkms_source}/dkms.conf
 install -Dm644 -t %{buildroot}%{_sysconfdir}/modprobe.d debian/modprobe.d/ummunotify.conf
 install -Dm644 -t %{buildroot}%{_prefix}/lib/modules-load.d debian/modules-load.d/ummunotify.conf
 
-# A kernel with no headers, or one that cannot take the module, must not fail the transaction.
-%post dkms
-dkms add -m %{name} -v %{version} --rpm_safe_upgrade || :
-dkms install -m %{name} -v %{version} --force || :
+%posttrans dkms
+%{dkms_source}/scripts/dkms-install %{version}
 
 %preun dkms
-dkms remove -m %{name} -v %{version} --all --rpm_safe_upgrade || :
+dkms remove -m %{name} -v %{version} --all || :
 
 %files common
 %doc README.md CHANGELOG.md docs debian/examples/70-ummunotify.rules
 %config(noreplace) %{_sysconfdir}/modprobe.d/ummunotify.conf
+%config(noreplace) %{_sysconfdir}/profile.d/ummunotify.*
 %{_prefix}/lib/modules-load.d/ummunotify.conf
 
 %files dkms
@@ -113,6 +139,13 @@ dkms remove -m %{name} -v %{version} --all --rpm_safe_upgrade || :
 %files tools
 %{_bindir}/ummunotify
 %{_mandir}/man1/ummunotify.1*
+%config(noreplace) %{_sysconfdir}/cdi/ummunotify.json
+%config(noreplace) %{_sysconfdir}/default/ummunotify
+%{_prefix}/lib/systemd/system/ummunotify-metrics.*
+%{_datadir}/ummunotify
+%{_datadir}/bash-completion/completions/ummunotify
+%{_datadir}/fish/vendor_completions.d/ummunotify.fish
+%{_datadir}/zsh/site-functions/_ummunotify
 
 %files devel
 %{_includedir}/ummunotify*.h

@@ -2,6 +2,7 @@
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
+SYSCONFDIR ?= /etc
 PROFILE ?= release
 CARGO ?= cargo
 OBJCOPY ?= objcopy
@@ -17,9 +18,12 @@ bin := $(DESTDIR)$(PREFIX)/bin
 inc := $(DESTDIR)$(PREFIX)/include
 man := $(DESTDIR)$(PREFIX)/share/man/man1
 lib := $(DESTDIR)$(LIBDIR)
+share := $(DESTDIR)$(PREFIX)/share
+units := $(DESTDIR)$(PREFIX)/lib/systemd/system
+etc := $(DESTDIR)$(SYSCONFDIR)
 libexec := $(DESTDIR)$(PREFIX)/libexec/ummunotify
 
-.PHONY: libs install uninstall header check-header
+.PHONY: libs slurm install install-slurm uninstall header check-header
 .DELETE_ON_ERROR:
 
 libs: $(OUT)/c/libummunotify.a
@@ -39,6 +43,7 @@ $(OUT)/c/libummunotify.a: $(SOURCES)
 		-p ummunotify-capi -p ummunotify-preload -p ummunotify-cli
 	mkdir -p $(@D)
 	cp $(OUT)/ummunotify $(@D)
+	$(foreach it,$(SHELLS),$(OUT)/ummunotify completions $(it) >$(@D)/completions.$(it) &&) :
 	$(call link,libummunotify-preload.so,preload,$(PRELOAD))
 	$(LD) -r --force-group-allocation --whole-archive $(OUT)/libummunotify_capi.a -o $(@:.a=.o)
 	$(OBJCOPY) --strip-debug -R .llvmbc -R .llvmcmd -w -G 'ummunotify_*' $(@:.a=.o)
@@ -61,6 +66,15 @@ sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' \
 	install -Dm644 /dev/stdin '$(lib)/pkgconfig/$1.pc'
 endef
 
+# $(call install_site,FILE,MODE,PLACE)
+install_site = sed 's|@PREFIX@|$(PREFIX)|g; s|@LIBDIR@|$(LIBDIR)|g' ../site/$1 | install -Dm$2 /dev/stdin '$3'
+SCRIPTS := health-check job.sh job-in-image.sh task-prolog write-metrics
+UNITS := ummunotify-metrics.service ummunotify-metrics.timer
+bash_completions := $(share)/bash-completion/completions/ummunotify
+fish_completions := $(share)/fish/vendor_completions.d/ummunotify.fish
+zsh_completions := $(share)/zsh/site-functions/_ummunotify
+SHELLS := bash fish zsh
+
 install: libs
 	$(call install_shared,ummunotify)
 	$(call install_interface,ummunotify,capi,A memory registration cache that is never stale)
@@ -74,11 +88,34 @@ install: libs
 	install -CDm644 ../uapi/include/linux/ummunotify.h '$(inc)/linux/ummunotify.h'
 	install -CDm755 $(OUT)/c/ummunotify '$(bin)/ummunotify'
 	install -CDm644 cli/ummunotify.1 '$(man)/ummunotify.1'
+	$(foreach it,$(SHELLS),install -CDm644 $(OUT)/c/completions.$(it) '$($(it)_completions)' &&) :
+	$(foreach it,$(SCRIPTS),$(call install_site,$(it),755,$(share)/ummunotify/$(it)) &&) :
+	$(foreach it,in-image.sh slurm.conf cdi.json defaults,$(call install_site,$(it),644,$(share)/ummunotify/$(it)) &&) :
+	$(foreach it,$(UNITS),$(call install_site,$(it),644,$(units)/$(it)) &&) :
+
+# Only entry.c depends on Slurm's release and on PREFIX, so it is always compiled afresh.
+slurm: $(OUT)/libummunotify_slurm.a
+	mkdir -p $(OUT)/c
+	$(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror -shared -fPIC $(LDFLAGS) \
+		-DCOMMAND='"$(PREFIX)/bin/ummunotify"' -o $(OUT)/c/spank.so slurm/entry.c \
+		-Wl,--version-script=slurm/exports.map,--gc-sections,--strip-debug,--as-needed,-z,nodelete \
+		$< -ldl -lpthread -lm
+
+$(OUT)/libummunotify_slurm.a: $(SOURCES) $(wildcard slurm/src/*.rs)
+	$(CARGO) build --locked --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR) -p ummunotify-slurm
+	touch $@
+
+PLUGSTACK := $(etc)/slurm/plugstack.conf.d/zz-ummunotify.conf
+install-slurm: slurm
+	install -CDm755 $(OUT)/c/spank.so '$(lib)/ummunotify/spank.so'
+	[ -e '$(PLUGSTACK)' ] || $(call install_site,plugstack.conf,644,$(PLUGSTACK))
 
 uninstall:
 	rm -f $(foreach name,ummunotify ummunotify-fabric ummunotify-preload,'$(inc)/$(name).h' \
 		'$(lib)/pkgconfig/$(name).pc' $(foreach end,so so.0 so.$(VERSION),'$(lib)/lib$(name).$(end)'))
-	rm -rf '$(libexec)'
+	! grep -qsF '$(LIBDIR)/ummunotify/spank.so' '$(PLUGSTACK)' || rm '$(PLUGSTACK)'
+	rm -rf '$(libexec)' '$(share)/ummunotify' '$(lib)/ummunotify'
+	rm -f $(foreach it,$(UNITS),'$(units)/$(it)') $(foreach it,$(SHELLS),'$($(it)_completions)')
 	rm -f '$(lib)/libummunotify.a' '$(inc)/linux/ummunotify.h' '$(bin)/ummunotify' \
 		'$(man)/ummunotify.1'
 

@@ -134,6 +134,8 @@ int main(int argc, char **argv)
 	try_a_cache();
 	if (ends("9") || ends("15"))
 		raise(atoi(getenv("END")));
+	if (ends("wait"))
+		pause();
 	if (ends("_exit") || ends("worker"))
 		_exit(0);
 	if (ends("exec"))

@@ -8,6 +8,9 @@ KERNEL_TROUBLE+='|blocked for more than|kmemleak: [0-9]+ new'
 # Scripts that load the module look for this on the kernel's command line.
 VM_MARK=ummunotify_test_vm
 
+# Without hardware support, a /dev/kvm cannot run a stock kernel.
+has_kvm() { [[ -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; }
+
 # run_x86_64 RUN_DIR CPUS SECONDS: boots with virtme-ng, whose root is the build root.
 run_x86_64() {
     local run=$1 cpus=$2
@@ -17,8 +20,7 @@ run_x86_64() {
         # One guest nanosecond is then one instruction.
         cpus=1
         options+=(--disable-kvm --qemu-opts='-icount shift=0,sleep=off')
-    elif [[ ! -w /dev/kvm ]] || ! grep -qwE 'vmx|svm' /proc/cpuinfo; then
-        # Without hardware support, a /dev/kvm cannot run a stock kernel.
+    elif ! has_kvm; then
         options+=(--disable-kvm)
     fi
     # Two nodes, so that tests can migrate pages.

@@ -11,7 +11,8 @@ build_dist() {
 }
 
 make_debs() {
-    CARGO_TARGET_DIR=$WORK/deb-target scripts/build-debs "$1" "$KDIR" "$RELEASE"
+    CARGO_TARGET_DIR=$WORK/deb-target for_old_glibc scripts/build-debs "$1" "$KDIR" "$RELEASE"
+    needs_only_old_glibc "$WORK"/deb-target/release/c/{ummunotify,*.so}
     lintian --allow-root --fail-on error "$1"/*.deb
     chown -R --reference="$CHECKOUT" "$1"
 }
@@ -22,7 +23,8 @@ build_debs() {
     [[ $KERNEL-$ARCH-${SUITE_OF[$SERIES]:-trixie} == stock-x86_64-trixie ]] ||
         die "these packages are for Debian 13's stock x86-64 kernels." \
             "For any other, run 'make install-node' or scripts/build-debs on such a machine"
-    need portable packaging
+    need portable packaging slurm
+    need_old_stacks
     quietly "Building the Debian packages into $1" make_debs "$1"
 }
 
@@ -81,10 +83,19 @@ install_prebuilt() {
 
 install_with_dkms() {
     node_install gcc pkgconf libc6-dev "linux-headers-$RELEASE"
-    install_debs ummunotify-{dkms,common,tools} 'libummunotify*'
+    install_debs ummunotify-{dkms,common,tools,slurm} 'libummunotify*'
     ! on_node sh -c 'command -v rustc || ls -d /usr/src/linux-source*' ||
         die "the DKMS package pulled in rustc, or the kernel's source"
     ! grep -ri warning "$NODE/var/lib/dkms" --include=make.log || die "the build gave a warning"
+}
+
+# The RPM's script, after an upgrade has removed the module, in a chroot whose kernel is not running.
+reinstall_as_the_rpm_does() {
+    local version
+    version=$(on_node modinfo -k "$RELEASE" -F version ummunotify)
+    on_node dkms remove "ummunotify/$version" --all
+    on_node /srv/tree/scripts/dkms-install "$version"
+    on_node modinfo -k "$RELEASE" -n ummunotify | grep /updates/dkms/
 }
 
 # A failed build would fail the kernel's own installation.
@@ -118,6 +129,7 @@ test_install() {
     quietly "Purging" purge_node
 
     quietly "Installing through DKMS, with no rustc" install_with_dkms
+    quietly "Installing it again as the RPM does" reinstall_as_the_rpm_does
     boot_node dkms
     quietly "Offering DKMS an unfit kernel" decline_an_unfit_kernel
     test_install_node

@@ -1,29 +1,13 @@
 # shellcheck shell=bash
 # `make rpm` and `make test-rpm`. Runs inside the build root.
 
-# Enterprise Linux 9 has this glibc.
-EL9_GLIBC=2.34
-EL9_ROOT=$OLD_STACKS/glibc-2.34/x86_64-conda-linux-gnu/sysroot
-
-# Writes a C compiler that builds for that glibc, and for a libgcc that it can run.
-el9_compiler() {
-    local libgcc=$OLD_STACKS/debian/usr/lib/x86_64-linux-gnu
-    cat >"$1" <<EOF
-#!/bin/sh
-exec gcc --sysroot=$EL9_ROOT -B$EL9_ROOT/usr/lib64 -L$EL9_ROOT/usr/lib64 -L$EL9_ROOT/lib64 -L$libgcc "\$@"
-EOF
-    chmod +x "$1"
-}
-
 make_rpms() {
     local top=$WORK/rpm
     rm -rf "$top"
     scripts/make-dist "$top/SOURCES"
-    el9_compiler "$WORK/el9-cc"
     # With no network and no crates at hand, which shows that the tarball is whole. Debian has no
     # RPM database to find the build's dependencies in.
-    unshare --net env CARGO_HOME="$top/cargo" CARGO_TARGET_DIR="$WORK/rpm-target" CC="$WORK/el9-cc" \
-        CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER="$WORK/el9-cc" \
+    for_old_glibc unshare --net env CARGO_HOME="$top/cargo" CARGO_TARGET_DIR="$WORK/rpm-target" \
         rpmbuild -ba --nodeps -D "_topdir $top" -D 'dist .el9' -D '_libdir /usr/lib64' \
         -D '_buildhost localhost' rpm/ummunotify.spec
     mkdir -p "$1"
@@ -43,7 +27,7 @@ build_rpms() {
 in_empty_root() { rpm --root "$WORK/rpm-root" --dbpath /rpmdb --nodeps --noscripts "$@"; }
 
 check_rpms() {
-    local root=$WORK/rpm-root packages=("$WORK"/rpms/*.{x86_64,noarch}.rpm) newest need
+    local root=$WORK/rpm-root packages=("$WORK"/rpms/*.{x86_64,noarch}.rpm) need
     rm -rf "$root"
     mkdir "$root"
     in_empty_root --install "${packages[@]}"
@@ -51,8 +35,7 @@ check_rpms() {
         ! -path 'usr/share/doc/*' ! -path 'usr/share/licenses/*' | sed 's/\.so\.0\..*/.so.VERSION/' | LC_ALL=C sort)
     [[ -z $(find "$root" -xtype l) ]] || die "a packaged link leads nowhere"
 
-    newest=$(rpm -qp --requires "${packages[@]}" | grep -oP '\(GLIBC_\K[0-9.]+' | sort -V | tail -n 1)
-    printf '%s\n' "$newest" $EL9_GLIBC | sort -CV || die "the packages need glibc $newest"
+    needs_only_old_glibc "$root"/usr/{bin/ummunotify,lib64/*.so}
     while read -r need; do
         rpm -qp --provides "${packages[@]}" | grep -F "$need" || die "no package provides $need"
     done < <(rpm -qp --requires "${packages[@]}" | grep ummunotify | cut -d' ' -f1 | sort -u)
@@ -65,13 +48,13 @@ check_rpms() {
 
 test_rpm() {
     local root=$WORK/rpm-root left
-    local loader="$EL9_ROOT/lib64/ld-linux-x86-64.so.2 --library-path $EL9_ROOT/lib64:$OLD_STACKS/debian/usr/lib/x86_64-linux-gnu:$root/usr/lib64"
+    local loader="$OLD_GLIBC_ROOT/lib64/ld-linux-x86-64.so.2 --library-path $OLD_GLIBC_ROOT/lib64:$OLD_STACKS/debian/usr/lib/x86_64-linux-gnu:$root/usr/lib64"
     SERIES=${SERIES:-$STABLE_SERIES}
     prepare_kernel
     build_rpms "$WORK/rpms"
     quietly "Checking them in an empty root" check_rpms
     # That root has no kernel headers.
-    "$WORK/el9-cc" -D_GNU_SOURCE -o "$WORK/rpm-capi" vm-tests/c/capi.c -I"$root/usr/include" \
+    "$WORK/old-cc" -D_GNU_SOURCE -o "$WORK/rpm-capi" vm-tests/c/capi.c -I"$root/usr/include" \
         -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu -L"$root/usr/lib64" -lummunotify
     BUILD=packaged MODULE_FILE=$WORK/rpm-module/ummunotify.ko \
         boot "$loader $root/usr/bin/ummunotify doctor && $loader $WORK/rpm-capi"

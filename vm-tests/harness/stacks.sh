@@ -37,6 +37,28 @@ need_old_stacks() {
         "Unpacking older UCX, libfabric and glibc" unpack_old_stacks
 }
 
+# The packages need only this glibc, so that they work in old images too.
+OLD_GLIBC=2.28
+OLD_GLIBC_ROOT=$OLD_STACKS/glibc-$OLD_GLIBC/x86_64-conda-linux-gnu/sysroot
+
+# for_old_glibc COMMAND...: runs it with a C compiler that builds for that glibc, and for a libgcc that it can run.
+for_old_glibc() {
+    local root=$OLD_GLIBC_ROOT libgcc=$OLD_STACKS/debian/usr/lib/x86_64-linux-gnu
+    cat >"$WORK/old-cc" <<EOF
+#!/bin/sh
+exec gcc --sysroot=$root -B$root/usr/lib64 -L$root/usr/lib64 -L$root/lib64 -L$libgcc -idirafter /usr/include "\$@"
+EOF
+    chmod +x "$WORK/old-cc"
+    CC=$WORK/old-cc CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$WORK/old-cc UMMUNOTIFY_OLD_GLIBC=1 "$@"
+}
+
+# needs_only_old_glibc FILE...
+needs_only_old_glibc() {
+    local newest
+    newest=$(objdump -p "$@" | grep -oP ' GLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+    printf '%s\n' "$newest" $OLD_GLIBC | sort -CV || die "the packages need glibc $newest"
+}
+
 build_old_stacks() {
     need_old_stacks
     quietly "Building the programs for those" \

@@ -35,7 +35,7 @@ run_vm_tests() {
     while read -r name; do
         [[ $name != *::* ]] || command+=" --skip $name"
     done <<<"$lacks"
-    command+=" --skip nothing_has_leaked"
+    command+=" --skip nothing_has_leaked --skip cluster::"
     command="$command --skip integration::; alone=\$?
         $command --test-threads=2$(printf ' --skip %s::' "${ALONE_GROUPS[@]}") && [ \$alone = 0 ]"
     if [[ $KERNEL == debug ]]; then

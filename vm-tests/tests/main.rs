@@ -3,7 +3,7 @@
 //! `#[serial]`. The rest run one at a time, since they watch or fork the address space that they share.
 //!
 //! The harness leaves out what `not-offered.txt` lists for a kernel, and runs `soak`,
-//! `old_stacks` and `other_mpis` on request.
+//! `cluster`, `old_stacks` and `other_mpis` on request.
 
 mod abi {
     mod causes;
@@ -19,6 +19,7 @@ mod abi {
 }
 mod cache;
 mod cli;
+mod cluster;
 mod debug_kernel;
 mod harm {
     mod blocking;

@@ -1,6 +1,6 @@
 //! What the running kernel says about itself.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 /// The oldest series that the module is tested on.
 pub const OLDEST: (u32, u32) = (5, 10);
@@ -30,6 +30,26 @@ pub fn demands_signatures() -> bool {
         || read("/sys/kernel/security/lockdown").is_some_and(|modes| !modes.contains("[none]"))
 }
 
+/// As SUSE's `modprobe` does by default. A file in `/etc` hides one of its name elsewhere, and the last
+/// name wins.
+pub fn refuses_unsupported_modules(root: &Path) -> bool {
+    let folders =
+        ["usr/lib", "lib", "run", "etc"].map(|it| fs::read_dir(root.join(it).join("modprobe.d")));
+    let files = BTreeMap::from_iter(
+        folders.into_iter().flatten().flatten().flatten().map(|it| (it.file_name(), it.path())),
+    );
+    let text = Vec::from_iter(
+        files
+            .values()
+            .filter(|it| it.extension() == Some("conf".as_ref()))
+            .flat_map(fs::read_to_string),
+    )
+    .join("\n");
+    let mut values =
+        text.lines().filter_map(|line| line.trim().strip_prefix("allow_unsupported_modules"));
+    matches!(values.next_back().map(str::trim), Some("0" | "no"))
+}
+
 /// Whether the kernel has `CONFIG_MMU_NOTIFIER`, or `None` if there is no way to tell.
 pub fn has_mmu_notifiers(release: &str) -> Option<bool> {
     let configs = [
@@ -43,5 +63,25 @@ pub fn has_mmu_notifiers(release: &str) -> Option<bool> {
         None => read("/proc/kallsyms")
             .filter(|symbols| !symbols.is_empty())
             .map(|symbols| symbols.contains(" mmu_notifier_register\n")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_site_can_allow_what_suse_refuses() {
+        let root = tempfile::tempdir().unwrap();
+        assert!(!refuses_unsupported_modules(root.path()));
+        for (folder, value) in [("lib", 0), ("etc", 1)] {
+            let folder = root.path().join(folder).join("modprobe.d");
+            let text =
+                format!("# allow_unsupported_modules 0\nallow_unsupported_modules {value}\r\n");
+            fs::create_dir_all(&folder)
+                .and(fs::write(folder.join("10-unsupported-modules.conf"), text))
+                .unwrap();
+            assert_eq!(refuses_unsupported_modules(root.path()), value == 0);
+        }
     }
 }

@@ -15,7 +15,7 @@ use std::{
     io::{self, Write},
     process::ExitCode,
 };
-use ummunotify_stacks::verdict::{is_an_escape, say};
+use ummunotify_stacks::verdict::{is_an_escape, say, tame};
 
 /// Protects MPI jobs from stale memory registrations, and checks this node's ummunotify module.
 #[derive(Parser)]
@@ -51,6 +51,9 @@ enum Command {
         /// Also say what this program would load, and the state that each cache would get
         #[arg(value_hint = clap::ValueHint::CommandName)]
         program: Option<OsString>,
+        /// Check only what is the node's, and not the job's: the module and the device
+        #[arg(long, conflicts_with = "program")]
+        node: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -64,11 +67,28 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Print a shell's completions, which `make install` does
+    #[command(hide = true)]
+    Completions { shell: clap_complete::Shell },
+    /// For the Slurm plugin
+    #[command(hide = true)]
+    Tally(report::tally::Options),
+    /// For the task prolog
+    #[command(hide = true)]
+    TaskProlog,
+}
+
+/// The same command without its hidden parts, which some shells' completions would offer.
+fn visible(command: &clap::Command) -> clap::Command {
+    clap::Command::new(command.get_name().to_owned())
+        .about(command.get_about().cloned().unwrap_or_default())
+        .args(command.get_arguments().filter(|it| !it.is_hide_set()))
+        .subcommands(command.get_subcommands().filter(|it| !it.is_hide_set()).map(visible))
 }
 
 fn print(report: &(impl Display + serde::Serialize), json: bool) -> io::Result<()> {
     if !json {
-        return write(&report.to_string());
+        return write(report.to_string());
     }
     // JSON allows some characters in a string that a terminal would act on.
     let mut text = String::new();
@@ -78,11 +98,11 @@ fn print(report: &(impl Display + serde::Serialize), json: bool) -> io::Result<(
             false => text.push(c),
         }
     }
-    write(&text)
+    write(text)
 }
 
-fn write(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
+fn write(text: impl AsRef<[u8]>) -> io::Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
@@ -100,10 +120,21 @@ fn obey(Arguments { command, json }: Arguments) -> Result<ExitCode, Box<dyn Erro
             let (summary, is_well) = report::sum_up(&options)?;
             print(&summary, json || format.json).map(|()| is_well)?
         }
-        Command::Doctor { program, format } => {
-            let report = doctor::examine(program.as_deref())?;
+        Command::Doctor { program, node, format } => {
+            let report = doctor::examine(program.as_deref(), node)?;
             print(&report, json || format.json).map(|()| report.healthy)?
         }
+        Command::Completions { shell } => {
+            let (mut command, mut text) =
+                (visible(&Arguments::command()).version(env!("CARGO_PKG_VERSION")), Vec::new());
+            clap_complete::generate(shell, &mut command, "ummunotify", &mut text);
+            write(text).map(|()| true)?
+        }
+        Command::Tally(options) => {
+            write(report::tally::line(&options)?.map(|line| tame(&line)).unwrap_or_default())
+                .map(|()| true)?
+        }
+        Command::TaskProlog => write(run::prolog::lines()).map(|()| true)?,
         Command::Selftest(format) => {
             let report = selftest::run();
             print(&report, json || format.json).map(|()| report.passed)?
@@ -112,7 +143,7 @@ fn obey(Arguments { command, json }: Arguments) -> Result<ExitCode, Box<dyn Erro
             conflict("choose --json or --prometheus")
         }
         Command::Status { prometheus: true, .. } => {
-            write(&status::prometheus(&status::survey()?)?).map(|()| true)?
+            write(status::prometheus(&status::survey()?)?).map(|()| true)?
         }
         Command::Status { format, .. } => {
             print(&status::survey()?, json || format.json).map(|()| true)?

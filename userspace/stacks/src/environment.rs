@@ -21,8 +21,10 @@ pub const REPORT: &str = "UMMUNOTIFY_REPORT";
 pub const LINE: &str = "UMMUNOTIFY_REPORT_LINE";
 /// Turns stack traces on.
 pub const TRACE: &str = "UMMUNOTIFY_TRACE";
+/// Names the file in which the Slurm plugin wants the record of each process that has a cache.
+pub const TALLY: &str = "UMMUNOTIFY_TALLY";
 /// What makes a process part of a job.
-pub const OPTIONS: [&str; 8] = [LAUNCH, LAUNCHER, POLICY, KEEP, QUIET, REPORT, LINE, TRACE];
+pub const OPTIONS: [&str; 9] = [LAUNCH, LAUNCHER, POLICY, KEEP, QUIET, REPORT, LINE, TRACE, TALLY];
 
 /// In front of a switch's name, it holds the value that the user had given.
 pub const WAS: &str = "UMMUNOTIFY_WAS_";
@@ -33,11 +35,17 @@ const ASAN_OPTIONS: &[u8] = b"ASAN_OPTIONS";
 const ASAN_OPTION: &[u8] = b"verify_asan_link_order=0";
 
 /// What a program is to get.
-pub struct Plan<'a> {
-    /// The path of the preload, unless it must be kept from this program.
-    pub preload: Option<&'a [u8]>,
-    /// Whether the switches stay as the user has them.
-    pub keeps_caches: bool,
+#[derive(Clone, Copy)]
+pub enum Plan<'a> {
+    /// Our protection.
+    Protect {
+        /// The path of the preload, unless it must be kept from this program.
+        preload: Option<&'a [u8]>,
+        /// Whether the switches stay as the user has them.
+        keeps_caches: bool,
+    },
+    /// What it would have had if no launcher had come before it.
+    Undo,
 }
 
 /// Receives the entries of the new environment.
@@ -76,13 +84,14 @@ pub fn is_a_preload(path: &[u8]) -> bool {
 }
 
 /// Gives `sink` the environment for a program. One that is right already is kept, entry for entry.
-pub fn rewrite<'a>(old: impl Iterator<Item = &'a [u8]> + Clone, plan: &Plan, sink: &mut dyn Sink) {
+pub fn rewrite<'a>(old: impl Iterator<Item = &'a [u8]> + Clone, plan: Plan, sink: &mut dyn Sink) {
+    let Plan::Protect { preload, keeps_caches } = plan else { return undo(old, sink) };
     let value_of = |name: &[u8]| find(old.clone(), name);
     for entry in old.clone() {
         let (name, value) = split(entry);
         if name == PRELOADS {
-            preloads(Some(entry), plan, sink);
-        } else if name == ASAN_OPTIONS && plan.preload.is_some() {
+            preloads(Some(entry), preload, sink);
+        } else if name == ASAN_OPTIONS && preload.is_some() {
             asan_options(Some(entry), sink);
         } else if let Some(real) = name.strip_prefix(WAS.as_bytes()) {
             // Once the user has set the switch afresh, what it was no longer counts.
@@ -90,7 +99,7 @@ pub fn rewrite<'a>(old: impl Iterator<Item = &'a [u8]> + Clone, plan: &Plan, sin
                 sink.keep(entry);
             }
         } else {
-            match Switch::named(name).filter(|_| !plan.keeps_caches) {
+            match Switch::named(name).filter(|_| !keeps_caches) {
                 Some((_, switch))
                     if !switch.is_ours(Some(value)) && switch.overrides(name, Some(value)) =>
                 {
@@ -102,17 +111,37 @@ pub fn rewrite<'a>(old: impl Iterator<Item = &'a [u8]> + Clone, plan: &Plan, sin
         }
     }
 
-    for (_, switch) in Switch::all().filter(|_| !plan.keeps_caches) {
+    for (_, switch) in Switch::all().filter(|_| !keeps_caches) {
         let name = switch.name.as_bytes();
         if switch.overrides(name, None) && value_of(name).is_none() {
             turn_off(name, switch, sink);
         }
     }
     if value_of(PRELOADS).is_none() {
-        preloads(None, plan, sink);
+        preloads(None, preload, sink);
     }
-    if value_of(ASAN_OPTIONS).is_none() && plan.preload.is_some() {
+    if value_of(ASAN_OPTIONS).is_none() && preload.is_some() {
         asan_options(None, sink);
+    }
+}
+
+fn undo<'a>(old: impl Iterator<Item = &'a [u8]> + Clone, sink: &mut dyn Sink) {
+    let value_of = |name: &[u8]| find(old.clone(), name);
+    let is_ours =
+        |name| Switch::named(name).is_some_and(|(_, switch)| switch.is_ours(value_of(name)));
+    let was_launched = value_of(LAUNCH.as_bytes()).is_some();
+    for entry in old.clone() {
+        match split(entry).0 {
+            _ if !was_launched => sink.keep(entry),
+            PRELOADS => preloads(Some(entry), None, sink),
+            name if is_ours(name)
+                || [LAUNCH, LAUNCHER, LINE, TALLY].iter().any(|it| it.as_bytes() == name) => {}
+            name => match name.strip_prefix(WAS.as_bytes()) {
+                Some(real) if is_ours(real) => sink.keep(&entry[WAS.len()..]),
+                Some(_) => {}
+                None => sink.keep(entry),
+            },
+        }
     }
 }
 
@@ -123,13 +152,13 @@ fn turn_off(name: &[u8], switch: &Switch, sink: &mut dyn Sink) {
 }
 
 /// Ours goes first, unless it is there already. Any other copy of it goes.
-fn preloads(entry: Option<&[u8]>, plan: &Plan, sink: &mut dyn Sink) {
+fn preloads(entry: Option<&[u8]>, preload: Option<&[u8]>, sink: &mut dyn Sink) {
     let list = entry.map_or(&[][..], |entry| split(entry).1);
     let paths = list.split(|byte| b" :".contains(byte)).filter(|path| !path.is_empty());
-    if paths.clone().filter(|path| is_a_preload(path)).eq(plan.preload) {
+    if paths.clone().filter(|path| is_a_preload(path)).eq(preload) {
         return entry.into_iter().for_each(|entry| sink.keep(entry));
     }
-    let paths = plan.preload.into_iter().chain(paths.filter(|path| !is_a_preload(path)));
+    let paths = preload.into_iter().chain(paths.filter(|path| !is_a_preload(path)));
     let mut pieces = paths.flat_map(|path| [b":", path]).skip(1).peekable();
     if pieces.peek().is_some() {
         sink.add(&mut [PRELOADS, b"="].into_iter().chain(pieces));
@@ -153,8 +182,9 @@ mod tests {
     const OURS: &str = "/lib/libummunotify-preload.so.0";
 
     fn made(old: &[impl AsRef<str>], preload: Option<&str>, keeps_caches: bool) -> Vec<String> {
-        let (plan, mut new) = (Plan { preload: preload.map(str::as_bytes), keeps_caches }, vec![]);
-        rewrite(old.iter().map(|entry| entry.as_ref().as_bytes()), &plan, &mut new);
+        let (plan, mut new) =
+            (Plan::Protect { preload: preload.map(str::as_bytes), keeps_caches }, vec![]);
+        rewrite(old.iter().map(|entry| entry.as_ref().as_bytes()), plan, &mut new);
         new.into_iter().map(|entry| String::from_utf8(entry).unwrap()).collect()
     }
 
@@ -197,6 +227,16 @@ mod tests {
         let once = made(&old, Some(OURS), false);
         assert_eq!(made(&once, Some(OURS), false), once);
         assert!(once.contains(&"ASAN_OPTIONS=verify_asan_link_order=0:a=1".into()));
+    }
+
+    #[test]
+    fn undoing_gives_the_users_own_settings_back() {
+        let old = ["FI_MR_CACHE_MONITOR=memhooks", "UCX_RCACHE_ENABLE=y", "LD_PRELOAD=tool.so"];
+        let (mut launched, mut new) = (made(&old, Some(OURS), false), Vec::<Vec<u8>>::new());
+        launched.retain(|entry| !entry.starts_with("ASAN"));
+        launched.push(format!("{LAUNCH}=1.2"));
+        rewrite(launched.iter().map(String::as_bytes), Plan::Undo, &mut new);
+        assert_eq!(new, old.map(str::as_bytes));
     }
 
     #[test]

@@ -4,10 +4,12 @@
 //! The preload then gives caches back where it can keep them fresh, and the [`verdict`] says how
 //! each one ended up.
 
+pub mod edits;
 pub mod environment;
 mod known;
 pub mod program;
 pub mod report;
+pub mod slurm;
 mod stack;
 mod switch;
 pub mod verdict;

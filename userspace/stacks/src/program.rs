@@ -17,7 +17,12 @@ use nix::{
     },
     unistd::{getgid, getuid},
 };
-use std::{ffi::CStr, os::fd::OwnedFd, ptr};
+use std::{
+    ffi::CStr,
+    io::Write,
+    os::fd::{AsRawFd, OwnedFd},
+    ptr,
+};
 
 /// The kernel follows no more scripts to their interpreters.
 const MOST_SCRIPTS: usize = 5;
@@ -127,18 +132,36 @@ fn of_elf(file: &OwnedFd, head: &[u8], is_loader: bool) -> Option<Reception> {
         ));
     }
     (!can_load_us(loader, &mut buffer)).then_some(Reception::Refuses(
-        "its C library is not glibc 2.34 or later, which the preload needs: use a newer one",
+        "its C library is not glibc, or is older than the one that the preload was built for: use a newer one",
     ))
 }
 
-/// glibc's loader names its symbol versions in its first pages.
+/// The packages are built for glibc 2.28, and say so in this variable.
+const IS_BUILT_FOR_OLD_GLIBC: bool = option_env!("UMMUNOTIFY_OLD_GLIBC").is_some();
+
+/// From 2.34, glibc's loader names that version in its first pages. Before, its file is `ld-2.N.so`.
 fn can_load_us(loader: &OwnedFd, buffer: &mut [u8; 2048]) -> bool {
+    let mut mentions =
+        |step: u64| memmem::find(read_at(loader, step * 2000, buffer), b"GLIBC_2.34\0").is_some();
+    if (0..8).any(&mut mentions) {
+        return true;
+    }
     // SAFETY: It returns a static string.
     let ours = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
-    // On an older glibc, we were built for that one.
-    let is_old = ours.to_str().ok().and_then(crate::series_of).is_some_and(|ours| ours < (2, 34));
-    let version: &[u8] = if is_old { b"GLIBC_PRIVATE\0" } else { b"GLIBC_2.34\0" };
-    (0..8).any(|step| memmem::find(read_at(loader, step * 2000, buffer), version).is_some())
+    let ours = ours.to_str().ok().and_then(crate::series_of);
+    let oldest = if IS_BUILT_FOR_OLD_GLIBC { Some((2, 28)) } else { ours };
+    let mut link = [0; 32];
+    let _ = write!(&mut link[..31], "/proc/self/fd/{}", loader.as_raw_fd());
+    // SAFETY: The link's name ends with a NUL, and the buffer has that length.
+    let len =
+        unsafe { libc::readlink(link.as_ptr().cast(), buffer.as_mut_ptr().cast(), buffer.len()) };
+    let path = std::str::from_utf8(&buffer[..len.max(0) as usize]).unwrap_or_default();
+    path.rsplit_once("/ld-").and_then(|(_, version)| crate::series_of(version)) >= oldest
+}
+
+/// Whether `path` names Apptainer, under either of its names.
+pub fn starts_images(path: &[u8]) -> bool {
+    matches!(path.rsplit(|&byte| byte == b'/').next(), Some(b"apptainer" | b"singularity"))
 }
 
 /// Whether the file at `path` names MPI or a transport, as one does that links against either.

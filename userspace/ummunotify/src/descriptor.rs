@@ -9,14 +9,15 @@ use std::{
     sync::atomic::{AtomicI32, Ordering},
 };
 
-pub(crate) struct Descriptor {
+#[doc(hidden)]
+pub struct Descriptor {
     number: AtomicI32,
     inode: (libc::dev_t, libc::ino_t),
     is_given_up: bool,
 }
 
 impl Descriptor {
-    pub(crate) fn new(fd: OwnedFd) -> Result<Self> {
+    pub fn new(fd: OwnedFd) -> Result<Self> {
         let stat = fstat(&fd).map_err(|errno| Error::os("examine a descriptor", errno))?;
         Ok(Self {
             number: fd.into_raw_fd().into(),
@@ -26,7 +27,7 @@ impl Descriptor {
     }
 
     /// Whether the number still stands for some open file of the same inode.
-    pub(crate) fn has_its_inode(&self) -> bool {
+    pub fn has_its_inode(&self) -> bool {
         fstat(self).is_ok_and(|stat| (stat.st_dev, stat.st_ino) == self.inode)
     }
 

@@ -13,6 +13,8 @@ pub enum Error {
     NotLoaded,
     /// This process may not open `/dev/ummunotify`.
     PermissionDenied,
+    /// Nobody can open `/dev/ummunotify` here, since it is on a mount that allows no devices.
+    MountedNodev,
     /// The device is served by the 2009 driver, or by a module that lacks features that we need.
     OldDriver,
     /// A range is already registered under this cookie.
@@ -81,6 +83,7 @@ impl Error {
         match self {
             Self::NotLoaded => Self::NotLoaded,
             Self::PermissionDenied => Self::PermissionDenied,
+            Self::MountedNodev => Self::MountedNodev,
             Self::OldDriver => Self::OldDriver,
             Self::CookieInUse(cookie) => Self::CookieInUse(*cookie),
             Self::UnknownCookie(cookie) => Self::UnknownCookie(*cookie),
@@ -107,7 +110,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::NotLoaded => libc::ENODEV,
-            Self::PermissionDenied => libc::EACCES,
+            Self::PermissionDenied | Self::MountedNodev => libc::EACCES,
             Self::OldDriver | Self::Disabled(_) => libc::EOPNOTSUPP,
             Self::CookieInUse(_) => libc::EEXIST,
             Self::UnknownCookie(_) => libc::ENOENT,
@@ -140,6 +143,10 @@ impl fmt::Display for Error {
             Self::PermissionDenied => f.write_str(
                 "permission denied on /dev/ummunotify: join the group that owns it, \
                  or have the job's or container's device list allow it",
+            ),
+            Self::MountedNodev => f.write_str(
+                "/dev/ummunotify is on a nodev mount: with Apptainer, pass \
+                 `--bind /dev/ummunotify` only together with --contain",
             ),
             Self::OldDriver => f.write_str(
                 "/dev/ummunotify is served by an older driver than this library needs: install \

@@ -73,6 +73,8 @@ pub use cache::{
     check_environment, is_on, switch_from_environment, AnyThread, Builder, Cache, Handle,
     Invalidations, LocalCache, LocalHandle, Mode, OneThread, Policy, Sharing, Stats,
 };
+#[doc(hidden)]
+pub use descriptor::Descriptor;
 pub use error::{Error, Result};
 pub use hooks::{Hooks, SubscriberId, Support, WatchId};
 #[doc(hidden)]

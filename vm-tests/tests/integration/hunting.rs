@@ -39,8 +39,9 @@ fn a_killed_jobs_report_names_the_buffer_and_both_functions() {
         let (output, summary) =
             hunt("--trace", &format!("{} LAUNCH hunt {scene}", open_mpi(stack)));
         assert!(output.contains("rank 1 on ") && output.contains("missed a change"), "{output}");
-        let counts = [&summary["processes"], &summary["unfinished"], &summary["missed"]];
-        assert_eq!(counts, [2, 2, 1], "{output}{summary:#}");
+        // Rank 0 may get to its end first.
+        let counts = [&summary["processes"], &summary["missed"]];
+        assert!(counts == [2, 1] && summary["unfinished"] != 0, "{output}{summary:#}");
         let buffer = &summary["buffers"][0];
         assert_eq!([&buffer["mapping"], &buffer["change"]], [mapping, change], "{buffer:#}");
         assert!(buffer["ranks"][0] == 1 && buffer["used_again"] == true, "{buffer:#}");

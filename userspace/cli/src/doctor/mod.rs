@@ -59,7 +59,7 @@ pub struct Report {
     program: Option<program::Program>,
 }
 
-pub fn examine(program: Option<&OsStr>) -> Result<Report, String> {
+pub fn examine(program: Option<&OsStr>, is_for_the_node: bool) -> Result<Report, String> {
     let (release, monitor) = (kernel::release(), Monitor::open());
     // A container can have the device, and no view of /sys.
     let loaded = monitor.is_ok() || kernel::module_is_loaded();
@@ -77,12 +77,15 @@ pub fn examine(program: Option<&OsStr>) -> Result<Report, String> {
         ("settings", check_settings()),
         ("io_uring", check_io_uring()),
     ];
-    let checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
+    let mut checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
+    checks.retain(|check| {
+        !is_for_the_node || !["memlock", "settings", "io_uring"].contains(&check.name)
+    });
     let no_device = monitor.err().map(|error| format!("on this node, {error}"));
     let program = program.map(|name| program::examine(name, no_device)).transpose()?;
     let healthy = checks.iter().all(|check| check.finding.status != Verdict::Fail)
         && program.as_ref().is_none_or(program::Program::can_start);
-    let stacks = if program.is_none() { builds::find() } else { Vec::new() };
+    let stacks = if program.is_none() && !is_for_the_node { builds::find() } else { Vec::new() };
     Ok(Report { healthy, checks, stacks, program })
 }
 
@@ -123,7 +126,12 @@ fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
              then run `modprobe ummunotify` as root",
         )
     };
-    if kernel::demands_signatures() {
+    if kernel::refuses_unsupported_modules("/".as_ref()) {
+        return fail(
+            detail,
+            format!("{cure}; this system loads only its vendor's modules, so first put `allow_unsupported_modules 1` in /etc/modprobe.d/10-unsupported-modules.conf"),
+        );
+    } else if kernel::demands_signatures() {
         return fail(
             detail,
             format!("{cure}; this kernel loads only modules signed by a key it trusts"),
@@ -155,6 +163,10 @@ fn check_device(monitor: &Result<Monitor, Error>, loaded: bool) -> Finding {
         Err(Error::PermissionDenied) => fail(
             format!("this user may not open {node}"),
             "join the group that owns it, or have the job's or container's device list allow it",
+        ),
+        Err(Error::MountedNodev) => fail(
+            format!("{DEVICE_PATH} is on a nodev mount"),
+            "with Apptainer, pass `--bind /dev/ummunotify` only together with --contain",
         ),
         Err(Error::OldDriver) => fail(
             format!("{node} is served by an older driver than this release needs"),

@@ -3,6 +3,7 @@
 mod read;
 mod summary;
 mod symbols;
+pub mod tally;
 mod text;
 
 use std::path::PathBuf;

@@ -20,13 +20,18 @@ impl Metrics {
 /// Each is summed over the processes with the same labels. A label for the process id would make a
 /// new series for every rank of every job.
 type Sum = (&'static str, &'static str, fn(&Process) -> u64);
-const SUMS: [Sum; 5] = [
-    ("processes", "Processes that have the device open.", |_| 1),
+const SUMS: [Sum; 6] = [
+    ("processes", "Processes that have the device open.", |process| (process.files > 0).into()),
     ("files", "Their open files of the device.", |process| process.files),
     ("regions", "Their watched regions.", |process| process.regions),
     ("pending_events", "Their regions with an unread event.", |process| process.pending),
     ("pinned_bytes", "All the memory that they have pinned.", |process| process.pinned_bytes),
+    ("missed_changes", "The changes that their transports did not see.", |process| process.missed),
 ];
+
+fn labels(process: &Process) -> [&str; 3] {
+    [&process.user, process.slurm_job_name.as_deref().unwrap_or(""), &process.command]
+}
 
 pub fn prometheus(report: &Report) -> Result<String> {
     const NO_LABELS: &[&str] = &[];
@@ -59,11 +64,16 @@ pub fn prometheus(report: &Report) -> Result<String> {
     for (name, help, value) in SUMS {
         let gauge = metrics.gauge(name, help, &["user", "slurm_job", "command"])?;
         for process in &report.processes {
-            let job = process.slurm_job.map(|job| job.to_string()).unwrap_or_default();
-            gauge
-                .with_label_values(&[&process.user, &job, &process.command])
-                .add(value(process) as i64);
+            gauge.with_label_values(&labels(process)).add(value(process) as i64);
         }
+    }
+    let help = "Processes under the launcher, by the state of their worst cache.";
+    let launched =
+        metrics.gauge("launched_processes", help, &["user", "slurm_job", "command", "state"])?;
+    for (process, state) in
+        report.processes.iter().filter_map(|it| Some((it, it.state?.to_string())))
+    {
+        launched.with_label_values(&[&labels(process)[..], &[&state]].concat()).inc();
     }
     TextEncoder::new().encode_to_string(&metrics.0.gather())
 }

@@ -1,13 +1,16 @@
 //! `ummunotify status`
 
+mod job;
 mod metrics;
 mod table;
 
 pub use metrics::prometheus;
 
+use job::Jobs;
 use nix::unistd::User;
 use serde::Serialize;
 use std::{collections::BTreeMap, fs, io, os::fd::AsRawFd, path::Path};
+use ummunotify_stacks::{report::State, verdict::beacon};
 
 /// The sums over one process's open files.
 #[derive(Default, Serialize)]
@@ -18,6 +21,12 @@ struct Process {
     /// The user's name, or else the number.
     user: String,
     slurm_job: Option<u64>,
+    /// As in `squeue`.
+    slurm_job_name: Option<String>,
+    /// That of its worst cache, if it has the preload and has met one.
+    state: Option<State>,
+    /// The changes that its transports did not see.
+    missed: u64,
     /// All that it has pinned, through any cache or none.
     pinned_bytes: u64,
     files: u64,
@@ -138,15 +147,8 @@ fn plain_text(name: &[u8]) -> String {
     text
 }
 
-/// Slurm names a job's cgroup `job_NUMBER`, in either version of cgroups.
-fn slurm_job(cgroups: &str) -> Option<u64> {
-    let mut parts =
-        cgroups.lines().filter(|line| line.contains("slurm")).flat_map(|line| line.split('/'));
-    parts.find_map(|part| part.strip_prefix("job_")?.parse().ok())
-}
-
-/// Adds who the process is, and what it has pinned.
-fn identify(process: &mut Process) -> io::Result<()> {
+/// Adds who the process is, and what it has pinned. Returns its number in its own namespace.
+fn identify(process: &mut Process, jobs: &mut Jobs) -> io::Result<Option<u64>> {
     let read = |file| fs::read(format!("/proc/{}/{file}", process.pid));
     let (name, status, cgroups) =
         (read("comm")?, read("status")?, read("cgroup").unwrap_or_default());
@@ -161,28 +163,42 @@ fn identify(process: &mut Process) -> io::Result<()> {
     let user = User::from_uid(process.uid.into()).ok().flatten();
     process.user = user.map_or(process.uid.to_string(), |user| plain_text(user.name.as_bytes()));
     process.pinned_bytes = number("VmPin:").unwrap_or(0) << 10;
-    process.slurm_job = slurm_job(&String::from_utf8_lossy(&cgroups));
-    Ok(())
+    let job = jobs.of(process.pid, &String::from_utf8_lossy(&cgroups));
+    (process.slurm_job, process.slurm_job_name) = (job.id, job.name);
+    Ok(status
+        .lines()
+        .find_map(|line| line.strip_prefix("NSpid:")?.split_whitespace().last()?.parse().ok()))
 }
 
-/// Nothing here waits for the process: that is why it reads neither `cmdline` nor `environ`.
-fn inspect(pid: i32, limits: &mut Limits) -> io::Result<Process> {
+/// Nothing here waits long for the process: that is why it does not read `cmdline`.
+fn inspect(pid: i32, limits: &mut Limits, jobs: &mut Jobs) -> io::Result<Process> {
     let (mut process, mut seen) = (Process { pid, ..Process::default() }, Vec::new());
+    let (mut beacons, fdinfo) = (Vec::new(), |fd| {
+        fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).unwrap_or_default()
+    });
     for fd in numbers(format!("/proc/{pid}/fd"))? {
         let target = match fs::read_link(format!("/proc/{pid}/fd/{fd}")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             target => target?,
         };
+        beacons.extend(beacon::read(&target.to_string_lossy()).map(|it| (it, fd)));
         let is_ours = target.to_string_lossy().contains("/dev/ummunotify");
         if is_ours && !seen.iter().any(|&other| is_same_file(pid, fd, other)) {
             seen.push(fd);
-            let fdinfo = fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).unwrap_or_default();
+            let fdinfo = fdinfo(fd);
             process.add(&fdinfo);
             limits.add(&fdinfo);
         }
     }
-    if process.files > 0 {
-        identify(&mut process)?;
+    if process.files > 0 || !beacons.is_empty() {
+        let own_number = identify(&mut process, jobs)?;
+        if let Some(&((_, state), fd)) =
+            beacons.iter().find(|((pid, _), _)| Some(*pid) == own_number)
+        {
+            let offset =
+                fdinfo(fd).lines().find_map(|line| line.strip_prefix("pos:")?.trim().parse().ok());
+            (process.state, process.missed) = (Some(state), offset.unwrap_or(0));
+        }
     }
     Ok(process)
 }
@@ -191,9 +207,10 @@ pub fn survey() -> io::Result<Report> {
     let pids = numbers("/proc/self/..")
         .map_err(|error| io::Error::new(error.kind(), format!("cannot read /proc: {error}")))?;
     let (mut processes, mut limits, mut unreadable) = (Vec::new(), Limits::default(), 0);
+    let mut jobs = Jobs::default();
     for pid in pids {
-        match inspect(pid, &mut limits) {
-            Ok(process) if process.files > 0 => processes.push(process),
+        match inspect(pid, &mut limits, &mut jobs) {
+            Ok(process) if process.files > 0 || process.state.is_some() => processes.push(process),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => unreadable += 1,
             // It does not use the device, or it has gone.
             _ => {}
@@ -203,8 +220,9 @@ pub fn survey() -> io::Result<Report> {
     let own = fs::File::open(ummunotify::DEVICE_PATH);
     let fdinfo =
         own.and_then(|own| fs::read_to_string(format!("/proc/self/fdinfo/{}", own.as_raw_fd())));
-    let module_loaded =
-        fdinfo.is_ok() || !processes.is_empty() || crate::kernel::module_is_loaded();
+    let module_loaded = fdinfo.is_ok()
+        || processes.iter().any(|it| it.files > 0)
+        || crate::kernel::module_is_loaded();
     let fdinfo = fdinfo.unwrap_or_default();
     limits.add(&fdinfo);
     Ok(Report { module_loaded, limits, totals: Totals::from(&fdinfo), processes, unreadable })
@@ -218,16 +236,6 @@ mod tests {
     fn hostile_names_become_plain_text() {
         assert_eq!(plain_text(b"\x1b[2J\nx\xff"), r"\u{1b}[2J\nx\xff");
         assert_eq!(plain_text("\u{202e}\u{9b}é".as_bytes()), r"\u{202e}\u{9b}é");
-    }
-
-    #[test]
-    fn a_slurm_job_is_found_in_either_version_of_cgroups() {
-        let cgroups = [
-            "0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_0",
-            "3:cpu:/\n2:memory:/slurm_n1/uid_1000/job_7/step_batch",
-            "0::/user.slice/job_9",
-        ];
-        assert_eq!(cgroups.map(slurm_job), [Some(42), Some(7), None]);
     }
 
     #[test]

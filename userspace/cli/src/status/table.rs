@@ -4,7 +4,7 @@ use super::{Changes, Process, Report, Totals};
 use std::{fmt, io, io::Write};
 use tabwriter::TabWriter;
 
-const LEGEND: &str = "UNMAPPED and REPLACED count changes to watched memory. \
+const LEGEND: &str = "MISSED counts the changes that a transport did not see. UNMAPPED and REPLACED count changes to watched memory. \
                       FILTERED counts those, to any memory, that moved no page.";
 
 impl Report {
@@ -12,7 +12,7 @@ impl Report {
         let mut text = Vec::new();
         let mut table = TabWriter::new(&mut text);
         let columns =
-            "PID USER JOB COMMAND PINNED-KIB FILES REGIONS PENDING UNMAPPED REPLACED FILTERED \
+            "PID USER JOB COMMAND STATE MISSED PINNED-KIB FILES REGIONS PENDING UNMAPPED REPLACED FILTERED \
                        REFUSED USER-REGIONS";
         writeln!(table, "{}", columns.replace(' ', "\t"))?;
         for process in &self.processes {
@@ -20,9 +20,11 @@ impl Report {
                 pid, user, command, files, regions, pending, refused, user_regions, ..
             } = process;
             let Changes { unmapped, replaced, filtered } = &process.changes;
-            let job = process.slurm_job.map_or("-".into(), |job| job.to_string());
+            let job = process.slurm_job_name.as_deref().unwrap_or("-");
+            let state = process.state.map_or("-".into(), |state| state.to_string());
             let pinned = &(process.pinned_bytes >> 10);
             let counts = [
+                &process.missed,
                 pinned,
                 files,
                 regions,
@@ -35,7 +37,7 @@ impl Report {
             ];
             writeln!(
                 table,
-                "{pid}\t{user}\t{job}\t{command}\t{}",
+                "{pid}\t{user}\t{job}\t{command}\t{state}\t{}",
                 counts.map(u64::to_string).join("\t")
             )?;
         }

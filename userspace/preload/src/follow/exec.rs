@@ -130,14 +130,16 @@ impl Job {
         let lost = |entry: &&[u8]| was_emptied && value(environment::split(entry).0).is_none();
         let old = theirs.clone().chain(self.options().filter(lost));
         let option = |name: &str| environment::find(old.clone(), name.as_bytes());
-        if option(POLICY).and_then(Policy::parse) == Some(Policy::Off) {
-            return go(envp);
-        }
         let preload = takes_us.then_some(self.preload.to_bytes());
-        let plan = Plan { preload, keeps_caches: option(KEEP).is_some_and(ummunotify::is_on) };
+        let plan = match option(POLICY).and_then(Policy::parse) {
+            Some(Policy::Off) => Plan::Undo,
+            _ => {
+                Plan::Protect { preload, keeps_caches: option(KEEP).is_some_and(ummunotify::is_on) }
+            }
+        };
 
         let mut size = Writer::default();
-        environment::rewrite(old.clone(), &plan, &mut size);
+        environment::rewrite(old.clone(), plan, &mut size);
         if !was_emptied && size.bytes == 0 && size.entries == theirs.clone().count() {
             return go(envp);
         }
@@ -147,7 +149,7 @@ impl Job {
             let text = unsafe { slice::from_raw_parts_mut(text.as_mut_ptr().cast(), size.bytes) };
             let writer =
                 &mut Writer { list: &mut list[..size.entries], text, entries: 0, bytes: 0 };
-            environment::rewrite(old.clone(), &plan, writer);
+            environment::rewrite(old.clone(), plan, writer);
             go(list.as_ptr().cast())
         })
     }
@@ -163,7 +165,7 @@ impl Job {
     /// Calls `go` to start the program at `file`, which `start` names.
     ///
     /// One that may use a transport, and that we cannot enter, is started through the launcher,
-    /// which tells the user so.
+    /// which tells the user so. So is Apptainer.
     ///
     /// # Safety
     ///
@@ -180,7 +182,8 @@ impl Job {
             // After `chroot`, we may be out of reach.
             let is_within_reach = || access(&*self.preload, AccessFlags::R_OK).is_ok();
             let is_of_note = reception != Reception::Loads && may_detour && is_runnable(file);
-            let is_of_note = is_of_note && program::may_use_a_transport(file);
+            let is_of_note = is_of_note && program::may_use_a_transport(file)
+                || may_detour && program::starts_images(file.to_bytes()) && is_runnable(file);
             let takes_us = !matches!(reception, Reception::Refuses(_)) && is_within_reach();
             (takes_us, is_of_note.then(|| self.usable_launcher()).flatten())
         });

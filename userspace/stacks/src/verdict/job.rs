@@ -19,7 +19,8 @@ pub struct Job {
     pub step: Option<String>,
     /// As the innermost launcher counts.
     pub rank: Option<u64>,
-    pub(super) is_quiet: bool,
+    /// Whether the user wants no verdict.
+    pub is_quiet: bool,
     /// The pattern of the report's name.
     pub(super) report: Option<PathBuf>,
     /// Names the process that the launcher became, if there is one.

@@ -5,11 +5,12 @@
 //! takes that line, so that a wrapper and its program leave one between them.
 
 use super::{
+    beacon::Beacon,
     job::{self, Job},
     output::{say, without_signals},
 };
 use crate::{
-    environment::LINE,
+    environment::{LINE, TALLY},
     report::{name, Line, Record, Verdict, FORMAT},
 };
 use std::{
@@ -28,6 +29,9 @@ pub(super) struct Journal {
     pub(super) path: Option<PathBuf>,
     line: Option<Line>,
     has_complained: bool,
+    /// The Slurm plugin's file, and our line in it.
+    tally: Option<(PathBuf, Option<Line>)>,
+    beacon: Beacon,
 }
 
 /// The present time, as the records have it.
@@ -66,7 +70,7 @@ impl Journal {
             format: Some(FORMAT),
             id: Some(format!("{host}:{pid}:{nanoseconds:x}")),
             ended: Some(false),
-            job: job.id.clone(),
+            job: crate::slurm::job_name(job::variable).or(job.id.clone()),
             step: job.step.clone(),
             rank: job.rank,
             program: std::env::current_exe().unwrap_or_default().to_string_lossy().into(),
@@ -78,7 +82,17 @@ impl Journal {
         };
         let path = job.report.as_deref().map(|pattern| name::expand(pattern, &job));
         let line = job::variable(LINE).as_deref().and_then(Line::from_text);
-        Self { job, record, path, line, has_complained: false }
+        let tally = job::variable(TALLY).map(|path| (path.into(), None));
+        Self { job, record, path, line, has_complained: false, tally, beacon: Beacon::default() }
+    }
+
+    pub(super) fn is_recording(&self) -> bool {
+        self.path.is_some() || self.tally.is_some()
+    }
+
+    /// Brings what `ummunotify status` sees up to date.
+    pub(super) fn show(&mut self) {
+        super::worst_state().inspect(|&state| self.beacon.show(state, self.record.missed()));
     }
 
     /// Whether the launcher's line has gone to another process, or to this one before an `exec`.
@@ -87,14 +101,28 @@ impl Journal {
     }
 
     pub(super) fn save(&mut self) {
-        if self.path.is_some() {
-            super::describe(&mut self.record);
+        if !self.is_recording() {
+            return;
         }
+        super::describe(&mut self.record);
+        // The user has not asked for that file, so its failures are not for the user to hear of.
+        let _ = without_signals(|| self.write_to_the_tally());
         if let (Err(error), Some(path)) = (without_signals(|| self.write()), &self.path) {
             if !std::mem::replace(&mut self.has_complained, true) {
                 say(&format!("cannot write the report to {}: {error}", path.display()));
             }
         }
+    }
+
+    fn write_to_the_tally(&mut self) -> io::Result<()> {
+        if let Some((path, line)) =
+            self.tally.as_mut().filter(|it| self.record.state.is_some() && it.0.exists())
+        {
+            let text = serde_json::to_string(&self.record)?;
+            let head = text.find(",\"verdict\":").unwrap_or(text.len());
+            *line = Some(Line::write(path, line.as_ref(), &text, head)?);
+        }
+        Ok(())
     }
 
     fn write(&mut self) -> io::Result<()> {

@@ -59,6 +59,7 @@ fn list(
     complete: impl FnOnce(&mut Miss) -> BuildIds,
 ) -> Option<Miss> {
     journal.record.missed = Some(journal.record.missed() + 1);
+    journal.show();
     let listed = &mut journal.record.misses;
     let earlier =
         Vec::from_iter((0..listed.len()).filter(|&at| is_same_buffer(&listed[at], &miss)));

@@ -3,6 +3,7 @@
 //! A cache that is slow or unsafe is announced as soon as it is found, so that a later crash cannot
 //! hide it. The line for the others comes at exit, with their counts.
 
+pub mod beacon;
 mod counts;
 pub mod job;
 mod journal;
@@ -65,6 +66,7 @@ fn record(name: &str, state: State, reason: Option<&str>, counts: Counts) -> &'s
         journal.job.note_findings();
     }
     let at = FINDINGS.push((process::id(), Finding { name, state, reason, counts }));
+    journal.show();
     journal.save();
     &FINDINGS[at].1
 }
@@ -115,13 +117,18 @@ fn announce(name: &str, state: State, reason: &str) {
 fn stop(mut journal: MutexGuard<'_, Journal>) -> ! {
     journal.record.ended = Some(true);
     journal.save();
+    if let Some(step) = crate::slurm::shared_step() {
+        said::once(&format!("cancel {step}"), journal.job.rank.unwrap_or(0), || {
+            _ = crate::slurm::cancel(&step)
+        });
+    }
     // SAFETY: It has no preconditions. Exit handlers could wait for locks that our caller holds.
     unsafe { libc::_exit(REFUSED.into()) }
 }
 
 /// Whether this process keeps a record.
 pub fn is_recording() -> bool {
-    journal().path.is_some()
+    journal().is_recording()
 }
 
 #[cold]
@@ -132,7 +139,7 @@ fn save() {
 /// Gives the verdict of a process that is ending. If it has no findings, the caller must have proof
 /// that it pinned nothing.
 pub fn conclude() {
-    let (mut journal, worst) = (journal(), findings().map(|finding| finding.state).max());
+    let (mut journal, worst) = (journal(), worst_state());
     journal.record.ended = Some(true);
     // A script that has started the real program leaves the word to that.
     let is_a_wrapper = worst.is_none() && journal.job.had_findings();
@@ -163,9 +170,13 @@ fn has_held_misses(record: &Record) -> bool {
     record.misses.iter().any(|miss| miss.holder != Holder::Cache)
 }
 
+fn worst_state() -> Option<State> {
+    findings().map(|finding| finding.state).max()
+}
+
 /// Brings the caches and the verdict of `record` up to date.
 fn describe(record: &mut Record) {
-    record.state = findings().map(|finding| finding.state).max();
+    record.state = worst_state();
     record.verdict = match record.state {
         _ if has_held_misses(record) => Verdict::NotProtected,
         Some(State::Unknown) => Verdict::NotProtected,

@@ -86,6 +86,7 @@ impl Kernel {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(DEVICE_PATH);
         let file = file.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => Error::NotLoaded,
+            Some(libc::EACCES) if is_mounted_nodev() => Error::MountedNodev,
             Some(libc::EACCES | libc::EPERM) => Error::PermissionDenied,
             Some(libc::ENOSPC) => Error::TooManyMonitors,
             _ => Error::os("open /dev/ummunotify", error),
@@ -210,4 +211,9 @@ unsafe impl Device for Kernel {
         let bytes = Errno::result(unsafe { libc::read(fd, events.as_mut_ptr().cast(), size) })?;
         Ok(bytes as usize / size_of::<uapi::Event>())
     }
+}
+
+fn is_mounted_nodev() -> bool {
+    use nix::sys::statvfs::{statvfs, FsFlags};
+    statvfs(crate::DEVICE_PATH).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NODEV))
 }

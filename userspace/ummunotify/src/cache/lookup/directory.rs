@@ -1,9 +1,9 @@
 //! The page map's memory, and how an address chooses its places there.
 //!
 //! The *directory* has a few *tiers* of places. One in the first stands for a MiB, and one in each later
-//! tier for 64 times as much. An entry is in the largest places that it fills. Where it has only part of
+//! tier for 16 times as much. An entry is in the largest places that it fills. Where it has only part of
 //! a MiB, that place leads to a *leaf*, with a slot for each 4 KiB page. So an entry of any size takes at
-//! most two leaves and a few hundred places.
+//! most two leaves and about a hundred places.
 //!
 //! Where entries overlap in a leaf, more leaves hang below it. A page's slots then form a *column*,
 //! with the entry that reaches furthest on top. If A covers pages 0 to 2, and B pages 2 to 4:
@@ -31,13 +31,13 @@ pub(super) struct Tier {
     first: usize,
 }
 
-pub(super) const TIERS: [Tier; if cfg!(loom) { 1 } else { 4 }] = {
-    let bits = if cfg!(loom) { [1; 4] } else { [16, 12, 8, 6] };
+pub(super) const TIERS: [Tier; if cfg!(loom) { 1 } else { 5 }] = {
+    let bits = if cfg!(loom) { [1; 5] } else { [16, 16, 14, 12, 10] };
     let mut tiers = [const { Tier { shift: PAGE_SHIFT + SLOTS.ilog2(), bits: 0, first: 0 } };
-        if cfg!(loom) { 1 } else { 4 }];
+        if cfg!(loom) { 1 } else { 5 }];
     let (mut at, mut first) = (0, 0);
     while at < tiers.len() {
-        tiers[at] = Tier { shift: tiers[at].shift + 6 * at as u32, bits: bits[at], first };
+        tiers[at] = Tier { shift: tiers[at].shift + 4 * at as u32, bits: bits[at], first };
         (first, at) = (first + (1 << bits[at]), at + 1);
     }
     tiers

@@ -48,14 +48,12 @@ impl<P: Payload> Reader<P> {
         unsafe {
             match leaf_in(top) {
                 Some(leaf) => Some(entry_in(&leaf.slots[(address >> PAGE_SHIFT) % SLOTS])),
-                None => top
-                    .as_ref()
-                    .or_else(|| (1..TIERS.len()).find_map(|it| self.read(it, address).as_ref())),
+                None => top.as_ref(),
             }
         }
     }
 
-    /// The way to nearly all hits. `range` must not be empty.
+    /// The way to nearly all hits, but for those in the wider tiers. `range` must not be empty.
     #[inline(always)]
     pub(crate) fn hit(&self, range: &Range<usize>, access: u32) -> Option<Reference<P>> {
         if !self.is_fresh() {
@@ -77,6 +75,30 @@ impl<P: Payload> Reader<P> {
     ) -> Option<Reference<P>> {
         // SAFETY: Our caller promises that. While the map is fresh, what it has is live or `nobody`.
         unsafe { self.propose(range.start)?.acquire_alone(range, access, || self.is_fresh()) }
+    }
+
+    /// The way to the other hits.
+    ///
+    /// # Safety
+    ///
+    /// If `is_alone`, as for [`Self::hit_alone`].
+    #[inline(always)]
+    pub(crate) unsafe fn wide_hit(
+        &self,
+        range: &Range<usize>,
+        access: u32,
+        is_alone: bool,
+    ) -> Option<Reference<P>> {
+        // SAFETY: As in `propose`. These tiers have no leaves.
+        let mut entries =
+            (1..TIERS.len()).filter_map(|tier| unsafe { self.read(tier, range.start).as_ref() });
+        if is_alone {
+            // SAFETY: As in `hit_alone`.
+            return entries
+                .find_map(|it| unsafe { it.acquire_alone(range, access, || self.is_fresh()) });
+        }
+        self.is_fresh()
+            .then(|| entries.find(|it| it.serves(range, access))?.acquire(range, access))?
     }
 
     /// Tries every entry that the map has for the start of `range`, and that is `fit`. The caller must

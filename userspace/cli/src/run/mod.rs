@@ -2,6 +2,9 @@
 //!
 //! There is no process in between, so signals and the exit status need no passing on.
 
+mod apptainer;
+pub mod prolog;
+
 use std::{
     env,
     ffi::{CString, OsStr, OsString},
@@ -16,8 +19,9 @@ use std::{
 };
 use ummunotify::{Monitor, Policy};
 use ummunotify_stacks::{
-    environment::{self, Plan, KEEP, LAUNCH, LAUNCHER, LINE, POLICY, QUIET, REPORT, TRACE},
-    program::Reception,
+    edits,
+    environment::{Plan, KEEP, LAUNCH, LAUNCHER, LINE, POLICY, QUIET, REPORT, TRACE},
+    program::{self, Reception},
     report::name,
     verdict::{self, job, REFUSED},
     Switch,
@@ -49,6 +53,9 @@ pub struct Options {
     /// For the preload: look for the program as MPI_Comm_spawn would, in these folders first
     #[arg(long, hide = true)]
     spawned: Option<OsString>,
+    /// For the Slurm plugin: the user has not asked for us, so no failure of ours may stop the program
+    #[arg(long, hide = true)]
+    for_site: bool,
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
@@ -81,54 +88,76 @@ fn prepare(options: &Options) -> Result<Command, String> {
             })
         };
     }
+    let is_required = || matches!(Policy::from_environment(), Ok(Policy::Required));
+    let failure = match protect(options, &mut command) {
+        Err(message) if options.for_site && !is_required() => message,
+        result => return result.map(|()| command),
+    };
+    job::warn(&format!("{failure}. The program runs with its caches off"));
+    apply(&mut command, Plan::Protect { preload: None, keeps_caches: false });
+    Ok(command)
+}
+
+fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
     if Policy::from_environment().map_err(|error| error.to_string())? == Policy::Off {
-        let conflict = format!("--require needs a cache, and {POLICY} turns it off: drop either");
-        return if options.require { Err(conflict) } else { Ok(command) };
+        if options.require {
+            return Err(format!("--require needs a cache, and {POLICY} turns it off: drop either"));
+        }
+        apply(command, Plan::Undo);
+        return Ok(());
     }
 
-    let preload = find_preload()?;
-    pass_options_on(options)?;
+    let ours = Installation::find()?;
+    pass_options_on(options, &ours);
     let is_on = |name| ummunotify::switch_from_environment(name).map_err(|error| error.to_string());
     if !options.followed {
         begin_the_report(is_on(TRACE)?, command.get_program())?;
     }
     let keeps_caches = is_on(QUIET).and(is_on(KEEP))?;
-    let file = which::which(command.get_program()).ok();
-    let file = file.and_then(|file| CString::new(file.into_os_string().into_vec()).ok());
-    let reception = file.map_or(Reception::Loads, |file| Reception::of(&file));
+    let file = which::which(command.get_program()).unwrap_or_default();
+    let image = apptainer::Start::of(&file, &Vec::from_iter(command.get_args().map(Into::into)));
+    let file = CString::new(file.into_os_string().into_vec()).unwrap_or_default();
+    let (reason, takes_us) = match (image, Reception::of(&file)) {
+        (Some(image), _) => (image.prepare(&ours, keeps_caches).err(), false),
+        // Most of a site's programs have no cache to speak of.
+        (None, reception) => (
+            reception.reason().filter(|_| !options.for_site || program::may_use_a_transport(&file)),
+            !matches!(reception, Reception::Refuses(_)),
+        ),
+    };
 
     // We give the verdict ourselves where the preload could not, or would come too late.
     let is_required = matches!(Policy::from_environment(), Ok(Policy::Required));
     let no_device = is_required.then(Monitor::open).and_then(Result::err).map(|it| it.to_string());
-    if let Some(reason) = no_device.as_deref().or(reception.reason()) {
+    if let Some(reason) = no_device.as_deref().or(reason) {
         let state = if keeps_caches { verdict::unknown } else { verdict::uncached };
         state(&command.get_program().to_string_lossy(), reason);
         verdict::conclude();
     }
+    let preload = takes_us.then(|| ours.preload.as_os_str().as_bytes());
+    apply(command, Plan::Protect { preload, keeps_caches });
+    Ok(())
+}
 
-    let preload = Some(preload.as_os_str().as_bytes());
-    let preload = preload.filter(|_| !matches!(reception, Reception::Refuses(_)));
-    let entry =
-        |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
-    let (old, mut new) =
-        (Vec::from_iter(env::vars_os().chain(settings_in_files()).map(entry)), vec![]);
-    environment::rewrite(old.iter().map(Vec::as_slice), &Plan { preload, keeps_caches }, &mut new);
-    let new = new.iter().map(|entry| environment::split(entry));
-    command
-        .env_clear()
-        .envs(new.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))));
-    Ok(command)
+fn apply(command: &mut Command, plan: Plan) {
+    for (name, value) in edits::of(&[edits::current(), settings_in_files()].concat(), plan) {
+        match value {
+            Some(value) => command.env(OsStr::from_bytes(&name), OsStr::from_bytes(&value)),
+            None => command.env_remove(OsStr::from_bytes(&name)),
+        };
+    }
 }
 
 fn command(options: &Options) -> Command {
     let mut words = options.command.iter();
     let program = words.next().cloned().unwrap_or_default();
-    let found = options.spawned.as_ref().and_then(|folders| {
-        let path = env::var_os("PATH").unwrap_or_default();
-        let folders = [folders.clone(), path, ".".into()].join(OsStr::new(":"));
-        which::which_in(&program, Some(folders), ".").ok()
+    // Slurm, too, looks in the working folder last.
+    let found = (options.for_site || options.spawned.is_some()).then(|| {
+        let folders =
+            options.spawned.iter().cloned().chain(env::var_os("PATH")).chain([".".into()]);
+        which::which_in(&program, Some(Vec::from_iter(folders).join(OsStr::new(":"))), ".").ok()
     });
-    let mut command = Command::new(found.map_or(program, Into::into));
+    let mut command = Command::new(found.flatten().map_or(program, Into::into));
     if options.followed {
         command.arg0(words.next().cloned().unwrap_or_default());
     }
@@ -136,13 +165,13 @@ fn command(options: &Options) -> Command {
     command
 }
 
-fn pass_options_on(options: &Options) -> Result<(), String> {
+fn pass_options_on(options: &Options, ours: &Installation) {
     if !options.followed {
         env::set_var(LAUNCH, job::launch_mark());
     } else if env::var_os(LAUNCH).is_none() {
         env::set_var(LAUNCH, "unknown");
     }
-    env::set_var(LAUNCHER, this_command()?);
+    env::set_var(LAUNCHER, &ours.command);
     let flags = [
         (options.require, POLICY, "required"),
         (options.quiet, QUIET, "1"),
@@ -153,7 +182,6 @@ fn pass_options_on(options: &Options) -> Result<(), String> {
     if let Some(report) = &options.report {
         env::set_var(REPORT, report);
     }
-    Ok(())
 }
 
 fn begin_the_report(is_tracing: bool, program: &OsStr) -> Result<(), String> {
@@ -176,10 +204,10 @@ fn begin_the_report(is_tracing: bool, program: &OsStr) -> Result<(), String> {
 }
 
 /// The values in the libraries' own files that would turn a cache on, and that no variable hides.
-fn settings_in_files() -> impl Iterator<Item = (OsString, OsString)> {
+fn settings_in_files() -> Vec<Vec<u8>> {
     let unset =
         Switch::all().filter(|(_, switch)| env::vars_os().all(|(name, _)| name != switch.name));
-    unset.filter_map(|(_, switch)| {
+    let entries = unset.filter_map(|(_, switch)| {
         let read = |file: &&str| match file.strip_prefix("~/") {
             Some(rest) => fs::read(PathBuf::from(env::var_os("HOME")?).join(rest)).ok(),
             None => fs::read(file).ok(),
@@ -189,29 +217,35 @@ fn settings_in_files() -> impl Iterator<Item = (OsString, OsString)> {
         let value = switch.files.iter().filter_map(read).find_map(value_in)?;
         switch
             .overrides(switch.name.as_bytes(), Some(value.as_bytes()))
-            .then(|| (switch.name.into(), value.into()))
-    })
+            .then(|| format!("{}={value}", switch.name).into_bytes())
+    });
+    entries.collect()
 }
 
-fn this_command() -> Result<PathBuf, String> {
-    env::current_exe().map_err(|error| format!("cannot find this command's file: {error}"))
+/// Where our files are.
+struct Installation {
+    command: PathBuf,
+    preload: PathBuf,
 }
 
-/// `make install` leaves a link at a fixed place beside the command, wherever the libraries go.
-fn find_preload() -> Result<PathBuf, String> {
-    let command = this_command()?;
-    let places = [format!("../libexec/ummunotify/{PRELOAD}"), PRELOAD.into()]
-        .map(|place| command.with_file_name(place));
-    let found = places.iter().find_map(|place| place.canonicalize().ok());
-    let found = found.ok_or_else(|| {
-        format!("{:?} is missing: install the preload with this command", places[0])
-    })?;
-    if found.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
-        return Err(format!(
+impl Installation {
+    /// `make install` leaves a link at a fixed place beside the command, wherever the libraries go.
+    fn find() -> Result<Self, String> {
+        let command = env::current_exe()
+            .map_err(|error| format!("cannot find this command's file: {error}"))?;
+        let places = [format!("../libexec/ummunotify/{PRELOAD}"), PRELOAD.into()]
+            .map(|place| command.with_file_name(place));
+        let found = places.iter().find_map(|place| place.canonicalize().ok());
+        let found = found.ok_or_else(|| {
+            format!("{:?} is missing: install the preload with this command", places[0])
+        })?;
+        if found.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
+            return Err(format!(
             "LD_PRELOAD cannot name {found:?}: install it in a folder without a space or a colon"
         ));
+        }
+        Ok(Self { command, preload: found })
     }
-    Ok(found)
 }
 
 /// Rust's start-up ignores SIGPIPE, and its `exec` resets that, whatever we had inherited.

@@ -1,0 +1,38 @@
+//! `ummunotify task-prolog`: prints the launcher's changes to the environment, as Slurm's TaskProlog does.
+
+use super::{settings_in_files, Installation};
+use ummunotify::{Monitor, Policy};
+use ummunotify_stacks::{
+    edits,
+    environment::{Plan, KEEP, LAUNCH, LAUNCHER},
+    verdict,
+};
+
+pub fn lines() -> Vec<u8> {
+    let (policy, ours) = (Policy::from_environment().unwrap_or_default(), Installation::find());
+    if policy == Policy::Required {
+        let no_device = Monitor::open().err().map(|error| error.to_string());
+        // The process ends here.
+        ours.as_ref()
+            .err()
+            .or(no_device.as_ref())
+            .inspect(|reason| verdict::uncached("this task", reason));
+    }
+    let preload = ours.as_ref().ok().map(|ours| ours.preload.as_os_str().as_encoded_bytes());
+    let keeps_caches = ummunotify::switch_from_environment(KEEP).unwrap_or(false);
+    let plan =
+        if policy == Policy::Off { Plan::Undo } else { Plan::Protect { preload, keeps_caches } };
+    let mut edits = edits::of(&[edits::current(), settings_in_files()].concat(), plan);
+    if let Some(ours) = ours.as_ref().ok().filter(|_| policy != Policy::Off) {
+        // It names no process, so that a task with no cache says nothing.
+        edits.insert(LAUNCH.into(), Some(b"prolog".into()));
+        edits.insert(LAUNCHER.into(), Some(ours.command.as_os_str().as_encoded_bytes().into()));
+    }
+    let line = |(name, value): (Vec<u8>, Option<Vec<u8>>)| match value {
+        Some(value) => [b"export ", &*name, b"=", &value].concat(),
+        None => [b"unset ", &*name].concat(),
+    };
+    // Slurm would take the rest of such a value for another command.
+    let lines = edits.into_iter().map(line).filter(|line| !line.contains(&b'\n'));
+    lines.flat_map(|line| [line, b"\n".into()]).flatten().collect()
+}
