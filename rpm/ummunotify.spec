@@ -13,7 +13,7 @@
 %endif
 
 Name:           ummunotify
-Version:        0.1.1
+Version:        0.2.0
 Release:        1%{?dist}
 Summary:        Notifier of changes to pinned memory
 License:        MIT OR Apache-2.0

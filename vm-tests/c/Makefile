@@ -170,7 +170,7 @@ $(STAGE)/images: rcache.c show.c buffer.h check.h
 		touch $$image/etc/passwd $$image/etc/group $$image/.singularity.d/env/99-base.sh && \
 		cp /bin/busybox $$image/bin/sh || exit; done
 	printf '#!/bin/sh\nexec "$$@"\n' | install /dev/stdin $@/glibc/.singularity.d/runscript
-	$(OLD_CC) $(CFLAGS) -Wno-unused-parameter -nostdinc -isystem $(OLD_ROOT)/usr/include \
+	$(OLD_CC) $(CFLAGS) -Wno-unused-parameter -DMADV_PAGEOUT=21 -nostdinc -isystem $(OLD_ROOT)/usr/include \
 		-isystem $(shell $(CC) -print-file-name=include) -isystem $(CONTAINERS)/include -o $@/glibc/bin/rcache \
 		rcache.c -L$(CONTAINERS)/lib -Wl,-rpath-link,$(CONTAINERS)/lib -lucs -lucm -libverbs -lpthread
 	ln -s lib $@/glibc/lib64
