@@ -151,7 +151,7 @@ typedef struct ummunotify_cache ummunotify_cache;
 /**
  * A counted reference to a registration. Hold it until the device is done with the memory.
  *
- * The region stays registered while a reference lives, even after it is invalidated or the cache
+ * The registration lasts while a reference lives, even after it is invalidated or the cache
  * is destroyed. It then still points to the old pages: only a new get is sure to be fresh.
  */
 typedef struct ummunotify_handle ummunotify_handle;
@@ -234,7 +234,7 @@ typedef struct ummunotify_backend {
    */
   int (*register_region)(void *context, void *address, size_t length, uint32_t access, void **region);
   /**
-   * Called exactly once for each region.
+   * Called exactly once for each registration.
    */
   void (*deregister_region)(void *context, void *region);
   /**
@@ -323,7 +323,7 @@ const char *ummunotify_version(void);
 const char *ummunotify_last_error(void);
 
 /**
- * Deregisters every region that no handle holds, and frees the cache. Null is allowed.
+ * Deregisters every registration that no handle holds, and frees the cache. Null is allowed.
  */
 void ummunotify_cache_destroy(struct ummunotify_cache *cache);
 
@@ -438,7 +438,7 @@ int ummunotify_cache_create_limited(const struct ummunotify_backend *backend,
                                     struct ummunotify_cache **out);
 
 /**
- * Creates a cache whose regions are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
+ * Creates a cache whose registrations are the `struct ibv_mr *` of the `struct ibv_pd *` in `pd`.
  *
  * Each get's access becomes IBV_ACCESS_ bits, and `extra_flags` is added to those, as for
  * IBV_ACCESS_RELAXED_ORDERING. Ask for remote access in each get: such a bit here gives -EINVAL.
