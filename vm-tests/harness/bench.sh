@@ -44,7 +44,7 @@ bench() {
 
     for name in "${names[@]}"; do
         case $name in
-        native) STAGE=$STAGE "$STAGE/bin/ummunotify-bench" native ;;
+        native) env STAGE="$STAGE" "$STAGE/bin/ummunotify-bench" native ;;
         sizes) in_guest+=("sizes=$data") ;;
         *) in_guest+=("$name") ;;
         esac
