@@ -8,7 +8,9 @@ if [ ! -f /.singularity.d/env/99-base.sh ] && [ -f /.inject-apptainer-env.sh ]; 
 
 ummunotify_preload=/.ummunotify/libummunotify-preload.so
 ummunotify_reason="this image cannot load the preload, so its caches are off: use one with a newer glibc, and libgcc"
-if LD_PRELOAD=$ummunotify_preload /.ummunotify/ummunotify --version >/dev/null 2>&1; then
+# Apptainer's shell gives up on a program that it cannot start, so look for glibc's loader first.
+if { [ -x /lib64/ld-linux-x86-64.so.2 ] || [ -x /lib/ld-linux-aarch64.so.1 ]; } && [ -x /.ummunotify/ummunotify ] &&
+    LD_PRELOAD=$ummunotify_preload /.ummunotify/ummunotify --version >/dev/null 2>&1; then
     if [ "$UMMUNOTIFY_IMAGE_ACTION" = exec ]; then
         set -- /.ummunotify/ummunotify run --followed -- "$1" "$@"
     else

@@ -164,18 +164,19 @@ $(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c
 
 # The harness passes CONTAINERS, where it has installed a UCX for old glibc, and that glibc's root and compiler.
 $(STAGE)/images: rcache.c show.c buffer.h check.h
-	rm -rf $@
-	for image in $@/glibc $@/musl; do \
-		mkdir -p $$image/bin $$image/lib $$image/etc $$image/tmp $$image/.singularity.d/env && \
+	rm -rf $@ $@.new
+	for image in $@.new/glibc $@.new/musl; do \
+		mkdir -p $$image/bin $$image/lib $$image/etc $$image/tmp $$image/var/tmp $$image/.singularity.d/env && \
 		touch $$image/etc/passwd $$image/etc/group $$image/.singularity.d/env/99-base.sh && \
 		cp /bin/busybox $$image/bin/sh || exit; done
-	printf '#!/bin/sh\nexec "$$@"\n' | install /dev/stdin $@/glibc/.singularity.d/runscript
+	printf '#!/bin/sh\nexec "$$@"\n' | install /dev/stdin $@.new/glibc/.singularity.d/runscript
 	$(OLD_CC) $(CFLAGS) -Wno-unused-parameter -DMADV_PAGEOUT=21 -nostdinc -isystem $(OLD_ROOT)/usr/include \
-		-isystem $(shell $(CC) -print-file-name=include) -isystem $(CONTAINERS)/include -o $@/glibc/bin/rcache \
+		-isystem $(shell $(CC) -print-file-name=include) -isystem $(CONTAINERS)/include -o $@.new/glibc/bin/rcache \
 		rcache.c -L$(CONTAINERS)/lib -Wl,-rpath-link,$(CONTAINERS)/lib -lucs -lucm -libverbs -lpthread
-	ln -s lib $@/glibc/lib64
+	ln -s lib $@.new/glibc/lib64
 	$(OLD_ROOT)/lib64/ld-linux-x86-64.so.2 --library-path $(OLD_ROOT)/lib64:$(CONTAINERS)/lib \
-		--list $@/glibc/bin/rcache | grep -o '/[^ ]* (' | tr -d '(' | xargs cp -Lnt $@/glibc/lib $(CONTAINERS)/lib/libgcc_s.so.1
-	cp -Ln $(addprefix $(OLD_ROOT)/lib64/,libutil.so.1 librt.so.1 libm.so.6 libdl.so.2) $@/glibc/lib
-	musl-gcc -Wall -Wextra -Werror -o $@/musl/bin/show show.c
-	cp -L /lib/ld-musl-x86_64.so.1 $@/musl/lib
+		--list $@.new/glibc/bin/rcache | grep -o '/[^ ]* (' | tr -d '(' | xargs cp -Lnt $@.new/glibc/lib $(CONTAINERS)/lib/libgcc_s.so.1
+	cp -Ln $(addprefix $(OLD_ROOT)/lib64/,libutil.so.1 librt.so.1 libm.so.6 libdl.so.2) $@.new/glibc/lib
+	musl-gcc -Wall -Wextra -Werror -o $@.new/musl/bin/show show.c
+	cp -L /lib/ld-musl-x86_64.so.1 $@.new/musl/lib
+	mv $@.new $@

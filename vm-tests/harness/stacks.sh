@@ -46,7 +46,7 @@ for_old_glibc() {
     local root=$OLD_GLIBC_ROOT libgcc=$OLD_STACKS/debian/usr/lib/x86_64-linux-gnu
     cat >"$WORK/old-cc" <<EOF
 #!/bin/sh
-exec gcc --sysroot=$root -B$root/usr/lib64 -L$root/usr/lib64 -L$root/lib64 -L$libgcc -idirafter /usr/include "\$@"
+exec gcc --sysroot=$root -B$root/usr/lib64 -L$root/usr/lib64 -L$root/lib64 -idirafter /usr/include "\$@" -L$libgcc
 EOF
     chmod +x "$WORK/old-cc"
     CC=$WORK/old-cc CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$WORK/old-cc UMMUNOTIFY_OLD_GLIBC=1 "$@"
