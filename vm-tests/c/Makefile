@@ -174,8 +174,10 @@ $(STAGE)/images: rcache.c show.c buffer.h check.h
 		-isystem $(shell $(CC) -print-file-name=include) -isystem $(CONTAINERS)/include -o $@.new/glibc/bin/rcache \
 		rcache.c -L$(CONTAINERS)/lib -Wl,-rpath-link,$(CONTAINERS)/lib -lucs -lucm -libverbs -lpthread
 	ln -s lib $@.new/glibc/lib64
-	$(OLD_ROOT)/lib64/ld-linux-x86-64.so.2 --library-path $(OLD_ROOT)/lib64:$(CONTAINERS)/lib \
-		--list $@.new/glibc/bin/rcache | grep -o '/[^ ]* (' | tr -d '(' | xargs cp -Lnt $@.new/glibc/lib $(CONTAINERS)/lib/libgcc_s.so.1
+	cp -Lt $@.new/glibc/lib $(addprefix $(CONTAINERS)/lib/,libucp.so.0 libgcc_s.so.1)
+	for file in bin/rcache lib/libucp.so.0; do $(OLD_ROOT)/lib64/ld-linux-x86-64.so.2 \
+		--library-path $(OLD_ROOT)/lib64:$(CONTAINERS)/lib --list $@.new/glibc/$$file; done | \
+		grep -o '/[^ ]* (' | tr -d '(' | sort -u | xargs cp -Lnt $@.new/glibc/lib
 	cp -Ln $(addprefix $(OLD_ROOT)/lib64/,libutil.so.1 librt.so.1 libm.so.6 libdl.so.2) $@.new/glibc/lib
 	musl-gcc -Wall -Wextra -Werror -o $@.new/musl/bin/show show.c
 	cp -L /lib/ld-musl-x86_64.so.1 $@.new/musl/lib

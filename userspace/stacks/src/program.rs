@@ -12,7 +12,7 @@ use memchr::memmem;
 use nix::{
     fcntl::{open, OFlag},
     sys::{
-        stat::{stat, Mode},
+        stat::{fstat, stat, Mode},
         uio::pread,
     },
     unistd::{getgid, getuid},
@@ -39,11 +39,16 @@ pub enum Reception {
     Ignores(&'static str),
     /// The loader would complain, or refuse to start the program. This says why, and what to do.
     Refuses(&'static str),
+    /// It is Apptainer, which would hand the preload's path to an image that lacks the file.
+    PassesOn,
 }
 
 impl Reception {
     /// What the program at `path` would do.
     pub fn of(path: &CStr) -> Self {
+        if matches!(file_name(path), b"apptainer" | b"singularity") {
+            return Self::PassesOn;
+        }
         let mut name = [0; 256];
         let mut path = path;
         for _ in 0..MOST_SCRIPTS {
@@ -51,11 +56,9 @@ impl Reception {
             let file = open_to_read(path);
             let head = file.as_ref().map_or(&[][..], |file| read_at(file, 0, &mut head));
             let Some(line) = head.strip_prefix(b"#!") else {
-                let is_loader = || {
-                    let name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
-                    name.is_some_and(|name| name.starts_with(b"ld") && name.contains(&b'.'))
-                };
-                let of_file = file.and_then(|file| of_elf(&file, head, is_loader()));
+                let is_loader =
+                    file_name(path).starts_with(b"ld") && file_name(path).contains(&b'.');
+                let of_file = file.and_then(|file| of_elf(&file, head, is_loader));
                 return of_file.or_else(|| gains_privilege(path)).unwrap_or(Self::Loads);
             };
             let word = line.split(u8::is_ascii_whitespace).find(|word| !word.is_empty());
@@ -70,10 +73,19 @@ impl Reception {
     /// Why the preload is not loaded, if it is not.
     pub fn reason(self) -> Option<&'static str> {
         match self {
-            Self::Loads => None,
+            Self::Loads | Self::PassesOn => None,
             Self::Ignores(reason) | Self::Refuses(reason) => Some(reason),
         }
     }
+
+    /// Whether the program may have the preload in its environment.
+    pub fn is_harmless(self) -> bool {
+        matches!(self, Self::Loads | Self::Ignores(_))
+    }
+}
+
+fn file_name(path: &CStr) -> &[u8] {
+    path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
 }
 
 /// A path may name a pipe, on which neither call may wait.
@@ -106,25 +118,30 @@ fn gains_privilege(path: &CStr) -> Option<Reception> {
     ))
 }
 
-/// Returns `None` if nothing in the file stands in the way.
-fn of_elf(file: &OwnedFd, head: &[u8], is_loader: bool) -> Option<Reception> {
+/// The header of the program that starts with `head`, and its loader if it names one.
+fn parse(
+    file: &OwnedFd,
+    head: &[u8],
+    buffer: &mut [u8],
+) -> Option<(FileHeader<AnyEndian>, Option<OwnedFd>)> {
     let ident = parse_ident::<AnyEndian>(head.get(..EI_NIDENT)?).ok()?;
     let header = FileHeader::parse_tail(ident, &head[EI_NIDENT..]).ok()?;
-    let mut buffer = [0; 2048];
-    let table = read_at(file, header.e_phoff, &mut buffer);
+    let table = read_at(file, header.e_phoff, buffer);
     let segments = SegmentTable::new(header.endianness, header.class, table);
     let loader = segments.iter().take(header.e_phnum.into()).find(|it| it.p_type == PT_INTERP);
-    let loader = match loader {
-        Some(segment) => {
-            let path = CStr::from_bytes_until_nul(read_at(file, segment.p_offset, &mut buffer));
-            &open_to_read(path.ok()?)?
-        }
-        None if is_loader => file,
-        None => {
-            return Some(Reception::Ignores(
-                "it is linked statically, so nothing can be preloaded: link it dynamically",
-            ))
-        }
+    let Some(loader) = loader else { return Some((header, None)) };
+    let path = CStr::from_bytes_until_nul(read_at(file, loader.p_offset, buffer));
+    Some((header, Some(open_to_read(path.ok()?)?)))
+}
+
+/// Returns `None` if nothing in the file stands in the way.
+fn of_elf(file: &OwnedFd, head: &[u8], is_loader: bool) -> Option<Reception> {
+    let mut buffer = [0; 2048];
+    let (header, loader) = parse(file, head, &mut buffer)?;
+    let Some(loader) = loader.as_ref().or(is_loader.then_some(file)) else {
+        return Some(Reception::Ignores(
+            "it is linked statically, so nothing can be preloaded: link it dynamically",
+        ));
     };
     if header.class != Class::ELF64 || header.e_machine != MACHINE {
         return Some(Reception::Refuses(
@@ -139,11 +156,19 @@ fn of_elf(file: &OwnedFd, head: &[u8], is_loader: bool) -> Option<Reception> {
 /// The packages are built for glibc 2.28, and say so in this variable.
 const IS_BUILT_FOR_OLD_GLIBC: bool = option_env!("UMMUNOTIFY_OLD_GLIBC").is_some();
 
-/// From 2.34, glibc's loader names that version in its first pages. Before, its file is `ld-2.N.so`.
+fn has_loaded_this_process(loader: &OwnedFd, buffer: &mut [u8]) -> Option<bool> {
+    let program = open_to_read(c"/proc/self/exe")?;
+    let ours = parse(&program, read_at(&program, 0, &mut [0; 64]), buffer)?.1?;
+    let identity = |file| fstat(file).ok().map(|it| (it.st_dev, it.st_ino));
+    Some(identity(&ours)? == identity(loader)?)
+}
+
+/// From 2.34, glibc's loader names that version in its first pages. Before, its file is `ld-2.N.so`,
+/// unless an image has copied it.
 fn can_load_us(loader: &OwnedFd, buffer: &mut [u8; 2048]) -> bool {
     let mut mentions =
         |step: u64| memmem::find(read_at(loader, step * 2000, buffer), b"GLIBC_2.34\0").is_some();
-    if (0..8).any(&mut mentions) {
+    if (0..8).any(&mut mentions) || has_loaded_this_process(loader, buffer) == Some(true) {
         return true;
     }
     // SAFETY: It returns a static string.
@@ -157,11 +182,6 @@ fn can_load_us(loader: &OwnedFd, buffer: &mut [u8; 2048]) -> bool {
         unsafe { libc::readlink(link.as_ptr().cast(), buffer.as_mut_ptr().cast(), buffer.len()) };
     let path = std::str::from_utf8(&buffer[..len.max(0) as usize]).unwrap_or_default();
     path.rsplit_once("/ld-").and_then(|(_, version)| crate::series_of(version)) >= oldest
-}
-
-/// Whether `path` names Apptainer, under either of its names.
-pub fn starts_images(path: &[u8]) -> bool {
-    matches!(path.rsplit(|&byte| byte == b'/').next(), Some(b"apptainer" | b"singularity"))
 }
 
 /// Whether the file at `path` names MPI or a transport, as one does that links against either.

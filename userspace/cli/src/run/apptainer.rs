@@ -9,7 +9,6 @@ use ummunotify::DEVICE_PATH;
 use ummunotify_stacks::{
     edits,
     environment::{self, Plan, LAUNCHER, OPTIONS, TALLY},
-    program,
     verdict::job::Job,
     Switch,
 };
@@ -25,10 +24,8 @@ pub struct Start {
 }
 
 impl Start {
+    /// `file` must be the runtime.
     pub fn of(file: &Path, arguments: &[OsString]) -> Option<Self> {
-        if !program::starts_images(file.as_os_str().as_encoded_bytes()) {
-            return None;
-        }
         let is_singularity = file.canonicalize().ok()?.ends_with("singularity");
         let mut words = arguments.iter().map(|word| word.to_string_lossy().into_owned());
         let action = words.find(|word| !word.starts_with('-') && !word.contains(['/', '.']))?;

@@ -9,10 +9,7 @@ use std::{
     env,
     ffi::{CString, OsStr, OsString},
     fs, io,
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        process::CommandExt,
-    },
+    os::unix::{ffi::OsStrExt, process::CommandExt},
     path::PathBuf,
     process::{Command, ExitCode},
     sync::atomic::{AtomicBool, Ordering},
@@ -114,16 +111,16 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
         begin_the_report(is_on(TRACE)?, command.get_program())?;
     }
     let keeps_caches = is_on(QUIET).and(is_on(KEEP))?;
-    let file = which::which(command.get_program()).unwrap_or_default();
-    let image = apptainer::Start::of(&file, &Vec::from_iter(command.get_args().map(Into::into)));
-    let file = CString::new(file.into_os_string().into_vec()).unwrap_or_default();
-    let (reason, takes_us) = match (image, Reception::of(&file)) {
-        (Some(image), _) => (image.prepare(&ours, keeps_caches).err(), false),
+    let path = which::which(command.get_program()).unwrap_or_default();
+    let file = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
+    let reception = Reception::of(&file);
+    let reason = if reception == Reception::PassesOn {
+        let image =
+            apptainer::Start::of(&path, &Vec::from_iter(command.get_args().map(Into::into)));
+        image.and_then(|image| image.prepare(&ours, keeps_caches).err())
+    } else {
         // Most of a site's programs have no cache to speak of.
-        (None, reception) => (
-            reception.reason().filter(|_| !options.for_site || program::may_use_a_transport(&file)),
-            !matches!(reception, Reception::Refuses(_)),
-        ),
+        reception.reason().filter(|_| !options.for_site || program::may_use_a_transport(&file))
     };
 
     // We give the verdict ourselves where the preload could not, or would come too late.
@@ -134,7 +131,7 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
         state(&command.get_program().to_string_lossy(), reason);
         verdict::conclude();
     }
-    let preload = takes_us.then(|| ours.preload.as_os_str().as_bytes());
+    let preload = reception.is_harmless().then(|| ours.preload.as_os_str().as_bytes());
     apply(command, Plan::Protect { preload, keeps_caches });
     Ok(())
 }

@@ -181,10 +181,10 @@ impl Job {
             let reception = Reception::of(file);
             // After `chroot`, we may be out of reach.
             let is_within_reach = || access(&*self.preload, AccessFlags::R_OK).is_ok();
-            let is_of_note = reception != Reception::Loads && may_detour && is_runnable(file);
-            let is_of_note = is_of_note && program::may_use_a_transport(file)
-                || may_detour && program::starts_images(file.to_bytes()) && is_runnable(file);
-            let takes_us = !matches!(reception, Reception::Refuses(_)) && is_within_reach();
+            let is_of_note = may_detour
+                && (reception != Reception::Loads && is_runnable(file))
+                && (reception == Reception::PassesOn || program::may_use_a_transport(file));
+            let takes_us = reception.is_harmless() && is_within_reach();
             (takes_us, is_of_note.then(|| self.usable_launcher()).flatten())
         });
         let go = |envp| {
