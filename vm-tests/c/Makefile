@@ -166,7 +166,7 @@ $(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c
 $(STAGE)/images: rcache.c show.c buffer.h check.h
 	rm -rf $@ $@.new
 	for image in $@.new/glibc $@.new/musl; do \
-		mkdir -p $$image/bin $$image/lib $$image/etc $$image/tmp $$image/var/tmp $$image/.singularity.d/env && \
+		mkdir -p $(addprefix $$image/,bin lib etc dev proc sys tmp var/tmp .singularity.d/env) && \
 		touch $$image/etc/passwd $$image/etc/group $$image/.singularity.d/env/99-base.sh && \
 		cp /bin/busybox $$image/bin/sh || exit; done
 	printf '#!/bin/sh\nexec "$$@"\n' | install /dev/stdin $@.new/glibc/.singularity.d/runscript

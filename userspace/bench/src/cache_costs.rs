@@ -69,8 +69,8 @@ pub fn by_size(data: &Path) {
         let buffers = Buffers::real(2, size);
         let (source, target, calls) = (buffers.get(0), buffers.get(1), 1 + (256 << 10) / size);
         // SAFETY: Only the device touches these buffers.
-        let inbox =
-            unsafe { cache.backend().register(target.clone(), Access::REMOTE_WRITE) }.unwrap();
+        let inbox = unsafe { cache.backend().register(target.clone(), Access::REMOTE_WRITE) };
+        let inbox = inbox.unwrap();
         let send = |lkey| {
             link.borrow_mut().write(source.clone(), lkey, target.start, inbox.rkey()).unwrap()
         };

@@ -75,14 +75,12 @@ pub struct Call<'a> {
 ///
 /// `list` must be null, or hold strings up to a null pointer or to `most`.
 unsafe fn strings(list: *const *const c_char, most: c_int) -> Vec<Vec<u8>> {
+    let most = if list.is_null() { 0 } else { most };
     // SAFETY: Our caller promises that.
-    let pointers =
-        (0..if list.is_null() { 0 } else { most }).map(|at| unsafe { *list.add(at as _) });
+    let pointers = (0..most).map(|at| unsafe { *list.add(at as _) });
     // SAFETY: As above.
-    pointers
-        .take_while(|it| !it.is_null())
-        .map(|it| unsafe { CStr::from_ptr(it) }.to_bytes().into())
-        .collect()
+    let copy = |string| unsafe { CStr::from_ptr(string) }.to_bytes().into();
+    pointers.take_while(|it| !it.is_null()).map(copy).collect()
 }
 
 /// # Safety

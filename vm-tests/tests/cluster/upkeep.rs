@@ -5,18 +5,22 @@ use super::*;
 #[test]
 fn the_health_check_drains_and_resumes_but_leaves_an_administrators_reason() {
     let check = || {
-        sh(&format!("env -i SLURMD_NODENAME=n1 {SHARE}/health-check; sinfo -h -N -n n1 -o '%t %E'"))
+        sh(&format!("env -i SLURMD_NODENAME=n1 {SHARE}/health-check; sinfo -R -h -n n1 -o '%t %E'"))
     };
     let on_n1 = |script: &str| drop(sh(script));
     let denied = Change::new(on_n1, "chmod 600 /dev/ummunotify", "chmod 666 /dev/ummunotify");
     assert!(check().starts_with("drain ummunotify: device this user may not open"), "{}", check());
     drop(denied);
-    assert_eq!(check(), "idle none\n");
+    assert_eq!([check(), check()], ["", ""]);
     let drain = "scontrol update NodeName=n1 State=DRAIN Reason='bad fan'";
-    let _drained = Change::new(on_n1, drain, "scontrol update NodeName=n1 State=RESUME");
-    assert_eq!(check(), "drain bad fan\n");
-    let _denied = Change::new(on_n1, "chmod 600 /dev/ummunotify", "chmod 666 /dev/ummunotify");
-    assert_eq!(check(), "drain bad fan\n");
+    let drained = Change::new(on_n1, drain, "scontrol update NodeName=n1 State=RESUME");
+    assert!(check().ends_with(" bad fan\n"));
+    let denied = Change::new(on_n1, "chmod 600 /dev/ummunotify", "chmod 666 /dev/ummunotify");
+    assert!(check().ends_with(" bad fan\n"));
+    drop(drained);
+    assert!(check().contains("ummunotify: device"), "{}", check());
+    drop(denied);
+    assert_eq!(check(), "");
     assert!(sh("scontrol show config | grep HealthCheckInterval").contains("300"));
 }
 

@@ -87,8 +87,8 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
     pub unsafe fn get_uncached(&self, range: Range<usize>, access: Access) -> Result<Handle<B, S>> {
         self.prepare(&range)?;
         // SAFETY: Our caller makes the same promise.
-        let (Got::Found(entry) | Got::Made(entry)) =
-            unsafe { miss(&self.core, range, access, false) }?;
+        let got = unsafe { miss(&self.core, range, access, false) }?;
+        let (Got::Found(entry) | Got::Made(entry)) = got;
         Ok(Handle::new(entry))
     }
 

@@ -48,8 +48,8 @@ unsafe fn opal() -> &'static Opal {
 #[inline(always)]
 pub(super) fn watched_copy(caller: Caller) -> Option<(Traverse, bool)> {
     // SAFETY: It is null, or comes from a box that is never freed.
-    let Library { span, traverse, has_threads } =
-        &unsafe { OPAL.load(Ordering::Acquire).as_ref() }?.library;
+    let opal = unsafe { OPAL.load(Ordering::Acquire).as_ref() }?;
+    let Library { span, traverse, has_threads } = &opal.library;
     span.contains(&caller).then(|| (*traverse, has_threads.load(Ordering::Relaxed)))
 }
 

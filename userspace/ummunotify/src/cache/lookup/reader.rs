@@ -90,12 +90,13 @@ impl<P: Payload> Reader<P> {
         is_alone: bool,
     ) -> Option<Reference<P>> {
         // SAFETY: As in `propose`. These tiers have no leaves.
-        let mut entries =
-            (1..TIERS.len()).filter_map(|tier| unsafe { self.read(tier, range.start).as_ref() });
+        let entry_in = |tier| unsafe { self.read(tier, range.start).as_ref() };
+        let mut entries = (1..TIERS.len()).filter_map(entry_in);
         if is_alone {
-            // SAFETY: As in `hit_alone`.
-            return entries
-                .find_map(|it| unsafe { it.acquire_alone(range, access, || self.is_fresh()) });
+            return entries.find_map(|entry| {
+                // SAFETY: As in `hit_alone`.
+                unsafe { entry.acquire_alone(range, access, || self.is_fresh()) }
+            });
         }
         self.is_fresh()
             .then(|| entries.find(|it| it.serves(range, access))?.acquire(range, access))?
