@@ -11,11 +11,11 @@ fn an_apptainer_image_is_stale_without_us_and_protected_with_us() {
     let protected = ["cached, fresh", "protected: UCX 1.18"];
     has(submit("alice", &format!("{SHARE}/job-in-image.sh {GLIBC} rcache")), true, &protected);
     for command in [
-        format!("apptainer exec --containall {GLIBC} rcache"),
+        format!("--require apptainer exec --containall {GLIBC} rcache"),
         format!("apptainer exec -e {GLIBC} sh -c rcache"),
-        format!("sh -c 'apptainer run {GLIBC} rcache; :'"),
+        format!("--require sh -c 'apptainer run {GLIBC} rcache; :'"),
     ] {
-        has(login("bob", &format!("ummunotify run --require {command}")), true, &protected);
+        has(login("bob", &format!("ummunotify run {command}")), true, &protected);
     }
 }
 
