@@ -31,7 +31,9 @@ fn the_plugin_reaches_into_an_image() {
     let _plugin = Change::plugin();
     let script =
         format!("srun apptainer exec {GLIBC} rcache; apptainer exec {MUSL} show UCX_RCACHE_ENABLE");
-    has(batch("alice", "-N2", &script), true, &["nO", "protected: 2 processes on 2 nodes"]);
+    let output =
+        has(batch("alice", "-N2", &script), true, &["nO", "protected: 2 processes on 2 nodes"]);
+    assert!(!output.contains("cannot be preloaded"), "{output}");
 }
 
 #[test]

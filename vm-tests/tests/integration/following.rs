@@ -34,7 +34,7 @@ fn arguments_and_the_rest_of_the_environment_are_passed_on() {
 #[parallel]
 fn a_program_that_cannot_load_the_preload_does_not_get_it() {
     assert_eq!(sh("ummunotify run -q sh -c 'client32; :'"), sh("client32"));
-    let output = prints("ummunotify run sh -c 'elder; :'", &["elder is uncached", "glibc 2.34"]);
+    let output = prints("ummunotify run sh -c 'elder; :'", &["elder is uncached", "is older than"]);
     assert!(output.matches(": right").count() == 2 && !output.contains("watched"), "{output}");
     stops("ummunotify run --require sh -c elder", "elder is uncached");
 }

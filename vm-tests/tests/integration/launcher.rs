@@ -149,7 +149,7 @@ fn a_program_that_takes_no_preload_is_uncached() {
         ("release-static", "linked statically"),
         ("client32", "32-bit"),
         ("mount", "set-user-ID"),
-        ("elder", "glibc 2.34"),
+        ("elder", "is older than"),
     ] {
         let (status, output) = launch(&format!("ummunotify run --require {program}"));
         assert!(status == 125 && output.contains(reason), "{output}");
