@@ -23,7 +23,7 @@ impl Blame {
     }
 
     /// Blames the calling task for a strike at `address`, and signals it if `may_signal`.
-    #[inline(never)]
+    #[inline]
     pub(crate) fn of(tables: Tables<'_>, reason: Reason, address: usize, may_signal: bool) -> Self {
         if sys::is_housekeeping() {
             return Self::KERNEL;

@@ -53,9 +53,15 @@ impl Region {
     #[inline]
     pub(crate) fn accuse(&mut self, tables: Tables<'_>, reason: Reason, part: Span) {
         if self.flags & BLAME != 0 {
-            let next = Blame::of(tables, reason, part.first, self.flags & SIGNAL != 0);
-            self.blame = self.blame.and(next);
+            self.add_blame(tables, reason, part.first);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn add_blame(&mut self, tables: Tables<'_>, reason: Reason, address: usize) {
+        let next = Blame::of(tables, reason, address, self.flags & SIGNAL != 0);
+        self.blame = self.blame.and(next);
     }
 
     /// Adds a strike of exactly `part`, and takes no notes.
@@ -74,7 +80,8 @@ impl Region {
         self.take_notes(whole, part, how, by);
     }
 
-    #[inline(never)]
+    /// A frame of its own would take the notifier's stack past 512 bytes.
+    #[inline(always)]
     fn take_notes(&mut self, whole: Span, part: Span, how: Threat, witness: &mut Witness<'_>) {
         let mut notes = self.notes();
         let doubts = match how {

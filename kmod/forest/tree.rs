@@ -456,7 +456,7 @@ pub(super) struct Overlaps<'a>(Top, Span, PhantomData<&'a Tree>);
 impl Overlaps<'_> {
     /// Calls `visit` for each of them, in no set order, until it refuses one. Returns whether it
     /// took them all. `visit` must leave the intervals alone.
-    #[inline]
+    #[inline(always)]
     #[allow(clippy::indexing_slicing)] // Each index is reduced to the stack's length.
     pub(super) fn all(self, scratch: &mut Scratch, mut visit: impl FnMut(Top) -> bool) -> bool {
         let Self(mut top, span, _) = self;
