@@ -133,28 +133,20 @@ pub unsafe extern "C" fn ummunotify_cache_hit(
     // SAFETY: Our caller makes the same promise.
     unsafe {
         match &cache.0 {
-            Kind::Local(cache) => match cache.quick_hit(range.clone(), access) {
+            Kind::Local(cache) => match cache.quick_hit(range, access) {
                 Some(hit) => handle::local(hit),
-                None => wide_local_hit(cache, range.start, range.end, access),
+                None => no_hit(),
             },
-            Kind::Shared(cache) => shared_hit(cache, range.start, range.end, access),
+            Kind::Shared(_) => shared_hit(cache, range.start, range.end, access),
         }
     }
 }
 
-/// # Safety
-///
-/// As for a get.
+/// As a call, it keeps a hit from paying for a choice between two results.
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn wide_local_hit(
-    cache: &LocalCache<Pinner>,
-    start: usize,
-    end: usize,
-    access: u32,
-) -> *mut CHandle {
-    // SAFETY: Our caller makes the same promise.
-    unsafe { cache.wide_hit(start..end, access) }.map_or(null_mut(), handle::local)
+extern "C" fn no_hit() -> *mut CHandle {
+    std::hint::black_box(null_mut())
 }
 
 /// It is apart so that a hit in a cache for one thread needs no stack frame.
@@ -164,14 +156,14 @@ unsafe extern "C" fn wide_local_hit(
 /// As for a get.
 #[inline(never)]
 unsafe extern "C" fn shared_hit(
-    cache: &Cache<Pinner>,
+    cache: &CCache,
     start: usize,
     end: usize,
     access: u32,
 ) -> *mut CHandle {
+    let Kind::Shared(cache) = &cache.0 else { return null_mut() };
     // SAFETY: Our caller makes the same promise.
-    unsafe { cache.quick_hit(start..end, access).or_else(|| cache.wide_hit(start..end, access)) }
-        .map_or(null_mut(), handle::shared)
+    unsafe { cache.quick_hit(start..end, access) }.map_or(null_mut(), handle::shared)
 }
 
 fn access_from(bits: u32) -> Result<Access, Failure> {

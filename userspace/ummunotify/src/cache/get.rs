@@ -112,19 +112,6 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         entry.map(Handle::new)
     }
 
-    /// The hits inside very large entries, which [`Self::quick_hit`] leaves out.
-    ///
-    /// # Safety
-    ///
-    /// As for [`get`](Self::get).
-    #[doc(hidden)]
-    #[inline(always)]
-    pub unsafe fn wide_hit(&self, range: Range<usize>, access: u32) -> Option<Handle<B, S>> {
-        // SAFETY: Neither a cache for one thread nor its handles can leave that thread.
-        let hit = || unsafe { self.reader.wide_hit(&range, access, S::IS_LOCAL) };
-        (!range.is_empty()).then(hit)?.map(Handle::new)
-    }
-
     #[inline]
     fn prepare(&self, range: &Range<usize>) -> Result<()> {
         self.drain()?;
@@ -144,11 +131,6 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         range: Range<usize>,
         access: Access,
     ) -> Result<Reference<Pinned<B>>> {
-        // SAFETY: Neither a cache for one thread nor its handles can leave that thread.
-        let hit = || unsafe { self.reader.wide_hit(&range, access.bits().into(), S::IS_LOCAL) };
-        if let Some(entry) = (!range.is_empty()).then(hit).flatten() {
-            return Ok(entry);
-        }
         self.prepare(&range)?;
         let fit = |entry: &Entry<Pinned<B>>| {
             self.core.config.limits.allows_partial_hits

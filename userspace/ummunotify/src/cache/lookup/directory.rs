@@ -107,8 +107,9 @@ impl<P> Directory<P> {
     /// addresses that are any power of two apart get different places.
     #[inline(always)]
     pub(super) fn place(&self, tier: &Tier, number: usize) -> &Place<P> {
-        const GOLDEN_RATIO: usize = 0x19e3_779b_97f4_a7c1; // times 2^60
-        let step = ((GOLDEN_RATIO as u128) << 4 >> tier.bits) as usize;
-        &self.places[tier.first + (number.wrapping_mul(step) >> (usize::BITS - tier.bits))]
+        const GOLDEN_RATIO: u64 = 0x1_9e37_79b9; // times 2^32
+        let step = (GOLDEN_RATIO >> tier.bits) as u32 | 1;
+        let stretched = (number as u32).wrapping_mul(step) >> (u32::BITS - tier.bits);
+        &self.places[tier.first + stretched as usize]
     }
 }

@@ -48,18 +48,21 @@ impl<P: Payload> Reader<P> {
         unsafe {
             match leaf_in(top) {
                 Some(leaf) => Some(entry_in(&leaf.slots[(address >> PAGE_SHIFT) % SLOTS])),
-                None => top.as_ref(),
+                None => out_of_line(top.as_ref()),
             }
         }
     }
 
-    /// The way to nearly all hits, but for those in the wider tiers. `range` must not be empty.
+    /// The way to nearly all hits. `range` must not be empty.
     #[inline(always)]
     pub(crate) fn hit(&self, range: &Range<usize>, access: u32) -> Option<Reference<P>> {
         if !self.is_fresh() {
             return None;
         }
-        self.propose(range.start)?.acquire(range, access)
+        match self.propose(range.start) {
+            Some(entry) => entry.acquire(range, access),
+            None => self.wide_hit(range.start, range.end, access),
+        }
     }
 
     /// The same, with no atomic update.
@@ -74,32 +77,42 @@ impl<P: Payload> Reader<P> {
         access: u32,
     ) -> Option<Reference<P>> {
         // SAFETY: Our caller promises that. While the map is fresh, what it has is live or `nobody`.
-        unsafe { self.propose(range.start)?.acquire_alone(range, access, || self.is_fresh()) }
+        unsafe {
+            match self.propose(range.start) {
+                Some(entry) => entry.acquire_alone(range, access, || self.is_fresh()),
+                None => self.wide_hit_alone(range.start, range.end, access),
+            }
+        }
     }
 
-    /// The way to the other hits.
-    ///
+    /// The entry of the wider tiers that seems to serve a request.
+    #[inline(always)]
+    fn propose_widely(&self, range: &Range<usize>, access: u32) -> Option<&Entry<P>> {
+        for tier in 1..TIERS.len() {
+            // SAFETY: As in `propose`. These tiers have no leaves.
+            let entry = unsafe { self.read(tier, range.start).as_ref() };
+            if entry.is_some_and(|entry| entry.serves(range, access)) {
+                return entry;
+            }
+        }
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wide_hit(&self, start: usize, end: usize, access: u32) -> Option<Reference<P>> {
+        self.propose_widely(&(start..end), access)?.acquire(&(start..end), access)
+    }
+
     /// # Safety
     ///
-    /// If `is_alone`, as for [`Self::hit_alone`].
-    #[inline(always)]
-    pub(crate) unsafe fn wide_hit(
-        &self,
-        range: &Range<usize>,
-        access: u32,
-        is_alone: bool,
-    ) -> Option<Reference<P>> {
-        // SAFETY: As in `propose`. These tiers have no leaves.
-        let entry_in = |tier| unsafe { self.read(tier, range.start).as_ref() };
-        let mut entries = (1..TIERS.len()).filter_map(entry_in);
-        if is_alone {
-            return entries.find_map(|entry| {
-                // SAFETY: As in `hit_alone`.
-                unsafe { entry.acquire_alone(range, access, || self.is_fresh()) }
-            });
-        }
-        self.is_fresh()
-            .then(|| entries.find(|it| it.serves(range, access))?.acquire(range, access))?
+    /// As for [`Self::hit_alone`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn wide_hit_alone(&self, start: usize, end: usize, access: u32) -> Option<Reference<P>> {
+        let entry = self.propose_widely(&(start..end), access)?;
+        // SAFETY: As in `hit_alone`.
+        unsafe { entry.acquire_alone(&(start..end), access, || self.is_fresh()) }
     }
 
     /// Tries every entry that the map has for the start of `range`, and that is `fit`. The caller must
@@ -139,6 +152,13 @@ impl<P: Payload> Reader<P> {
     pub(crate) fn set_fresh_at(&self, counter: u64) {
         self.directory().fresh_at.store(counter, Release);
     }
+}
+
+/// Makes the compiler put the jump on this branch, which is the shorter one.
+#[cold]
+#[inline]
+fn out_of_line<T>(value: T) -> T {
+    value
 }
 
 impl<P> Clone for Reader<P> {
