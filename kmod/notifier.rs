@@ -39,10 +39,15 @@ impl Watcher {
     pub(crate) fn start(&self, invalidation: &Invalidation, tables: Tables<'_>) {
         let Invalidation { key, span, kind } = *invalidation;
         // Nearly all are unmaps, and their copy of this code has no decisions left in it.
-        if let Kind::Unmap = kind {
-            return self.strike_plainly(invalidation, Reason::Unmapped, tables);
-        }
-        self.start_other(key, span, kind, tables);
+        let Kind::Unmap = kind else {
+            return self.start_other(key, span, kind, tables);
+        };
+        let reason = Reason::Unmapped;
+        let mark = |whole, region: &mut Region| {
+            region.strike(reason, span.clip(whole));
+            region.accuse(tables, reason, span.clip(whole));
+        };
+        self.strike(invalidation, reason, self.limits.strike_marks, mark);
     }
 
     #[inline(never)]
@@ -51,24 +56,14 @@ impl Watcher {
         let Some(reason) = filter::reason(&invalidation) else {
             return self.count(Tally::Filtered);
         };
-        if self.takes_notes.load(Relaxed) || tables.are_foreign() {
+        if self.is_curious.load(Relaxed) || tables.are_foreign() {
             return self.strike_with_care(key, span, kind, tables);
         }
-        self.strike_plainly(&invalidation, reason, tables);
+        let mark = |whole, region: &mut Region| region.strike(reason, span.clip(whole));
+        self.strike(&invalidation, reason, self.limits.strike_marks, mark);
     }
 
-    #[inline(always)]
-    fn strike_plainly(&self, invalidation: &Invalidation, reason: Reason, tables: Tables<'_>) {
-        let span = invalidation.span;
-        let mark = |whole, region: &mut Region| {
-            let part = span.clip(whole);
-            region.strike(reason, part);
-            region.accuse(tables, reason, part);
-        };
-        self.strike(invalidation, reason, self.limits.strike_marks, mark);
-    }
-
-    /// Takes notes for certain regions, and keeps to the budget for another process's work.
+    /// Takes notes and blames for the regions that ask, and keeps to the budget for another process's work.
     #[inline(never)]
     fn strike_with_care(&self, key: usize, span: Span, kind: Kind, tables: Tables<'_>) {
         let invalidation = &Invalidation { key, span, kind };

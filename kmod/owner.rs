@@ -105,8 +105,9 @@ impl Owner {
         }
         let granted = wanted & FEATURES;
         reply.write(&granted)?;
-        let takes_notes = granted & uapi::FEATURE_CERTAIN != 0;
-        self.watcher.takes_notes.store(takes_notes, Relaxed);
+        let curious = uapi::FEATURE_CERTAIN | uapi::FEATURE_CAUSE | uapi::FEATURE_SIGNAL;
+        let is_curious = granted & curious != 0;
+        self.watcher.is_curious.store(is_curious, Relaxed);
         let mut state = self.watcher.lock();
         (state.features, state.are_features_fixed) = (granted, true);
         Ok(())

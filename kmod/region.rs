@@ -67,8 +67,11 @@ impl Region {
     /// Adds a strike of exactly `part`, and takes no notes.
     #[inline]
     pub(crate) fn strike(&mut self, reason: Reason, part: Span) {
-        (self.is_exact, self.hint) = (self.reasons == 0, part);
+        self.is_exact = self.reasons == 0;
         self.reasons |= reason as u8;
+        if self.is_exact {
+            self.hint = part;
+        }
     }
 
     /// Adds a strike of `part` of `whole` that may leave its pages as they are.

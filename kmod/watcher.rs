@@ -53,8 +53,8 @@ pub(crate) struct Watcher {
     /// Whether REGISTER and UNREGISTER must take the mutex. They must until the file has its
     /// subscription, and while a `read` has an event out that it may have to put back.
     needs_mutex: AtomicBool,
-    /// Whether it has [`uapi::FEATURE_CERTAIN`]. That is settled before it subscribes.
-    pub(crate) takes_notes: AtomicBool,
+    /// Whether its regions may ask for notes or for blame. That is settled before it subscribes.
+    pub(crate) is_curious: AtomicBool,
     pub(crate) outlet: Arc<Outlet>,
     /// Woken when an invalidation ends.
     pub(crate) ended: WaitQueue,
@@ -88,7 +88,7 @@ impl Watcher {
             limits,
             is_surplus,
             needs_mutex: AtomicBool::new(true),
-            takes_notes: AtomicBool::new(false),
+            is_curious: AtomicBool::new(false),
             outlet,
             ended: WaitQueue::new()?,
             tallies: Tallies::default(),
