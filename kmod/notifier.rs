@@ -63,7 +63,8 @@ impl Watcher {
         self.strike(&invalidation, reason, self.limits.strike_marks, mark);
     }
 
-    /// Takes notes and blames for the regions that ask, and keeps to the budget for another process's work.
+    /// Takes notes and blames for the regions that ask, and keeps to the budget for another
+    /// process's work.
     #[inline(never)]
     fn strike_with_care(&self, key: usize, span: Span, kind: Kind, tables: Tables<'_>) {
         let invalidation = &Invalidation { key, span, kind };
@@ -100,16 +101,17 @@ impl Watcher {
         };
         self.strike(invalidation, reason, most, |whole, region| {
             marks = marks.wrapping_add(1);
-            region.accuse(tables, reason, span.clip(whole));
+            let part = span.clip(whole);
             match reason {
-                Reason::Unmapped => region.strike(reason, span.clip(whole)),
-                Reason::Replaced => region.threaten(whole, span.clip(whole), threat, &mut witness),
+                Reason::Unmapped => region.strike(reason, part),
+                Reason::Replaced => region.threaten(whole, part, threat, &mut witness),
             }
+            region.accuse(witness.tables, reason, part);
         });
         if is_foreign {
             let notes = pages.wrapping_sub(witness.pages_left) / PAGES_FOR_A_MARK;
-            self.cpus
-                .spend(marks.saturating_sub(free_marks).wrapping_add(notes));
+            let marks = marks.saturating_sub(self.limits.free_marks);
+            self.cpus.spend(marks.wrapping_add(notes));
         }
     }
 

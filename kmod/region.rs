@@ -68,10 +68,10 @@ impl Region {
     #[inline]
     pub(crate) fn strike(&mut self, reason: Reason, part: Span) {
         self.is_exact = self.reasons == 0;
-        self.reasons |= reason as u8;
         if self.is_exact {
             self.hint = part;
         }
+        self.reasons |= reason as u8;
     }
 
     /// Adds a strike of `part` of `whole` that may leave its pages as they are.

@@ -13,8 +13,9 @@ use core::ptr::NonNull;
 #[inline(never)]
 pub(super) unsafe fn sort<T>(mut rest: Link<T>) -> Link<T> {
     // The nth holds a sorted run of 2ⁿ nodes, or none, like the digits of a binary counter.
-    // The last takes whatever would carry beyond it.
-    let mut runs: [Link<T>; 11] = [None; 11];
+    // The last takes whatever would carry beyond it, since more would take the notifier past 512
+    // bytes of stack.
+    let mut runs: [Link<T>; 9] = [None; 9];
     // SAFETY: The caller answers for the nodes, and each is in only one run at a time.
     unsafe {
         while let Some(mut run) = rest {
