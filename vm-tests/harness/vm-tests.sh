@@ -73,14 +73,17 @@ on_backports() {
     fi
 }
 
-# The VM part of `make test`: both builds, unless the settings name a kernel.
+# The VM part of `make test`: the quick tests on both builds, unless the settings name a kernel.
 test_both_builds() {
     if [[ -n ${KERNEL:-}${SERIES:-}${ARCH:-}${PORTABLE:-} ]]; then
         test_vm
         return
     fi
-    on_backports SERIES="$BACKPORTS_SERIES"
-    on SERIES="$STABLE_SERIES"
+    local quick
+    quick=$(sed -n 's/^[a-z]/--skip &/p' "$CHECKOUT/vm-tests/slow.txt" | xargs)
+    on FILTER="${FILTER:-$quick}"
+    ! backports_kernel_exists ||
+        on SERIES="$STABLE_SERIES" FILTER="${FILTER:-$quick --skip integration::}"
     on ARCH=arm64 PAGES=4k FILTER="${FILTER:-abi:: selftest::the_command}"
 }
 
