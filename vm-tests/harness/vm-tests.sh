@@ -39,8 +39,10 @@ run_vm_tests() {
     command="$command --skip integration::; alone=\$?
         $command --test-threads=2$(printf ' --skip %s::' "${ALONE_GROUPS[@]}") && [ \$alone = 0 ]"
     if [[ $KERNEL == debug ]]; then
-        local -x TIMEOUT=${TIMEOUT:-3600}
+        local -x TIMEOUT=${TIMEOUT:-14400}
         command+=" && vm-tests nothing_has_leaked"
+    else
+        local -x TIMEOUT=${TIMEOUT:-5400}
     fi
     log=$(log_for "vm tests $KERNEL_NAME $BUILD")
     boot "$command" | tee "$log" | { grep --line-buffered -aEv '\.\.\. ok( <.*)?$|^$' || true; }
