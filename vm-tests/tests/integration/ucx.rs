@@ -16,8 +16,9 @@ fn a_future_releases_cache_that_no_switch_turns_off_is_made_to_miss() {
     prints(&format!("{FUTURE} ummunotify run rcache"), &[cause, "uncached, fresh"]);
     let output = stops(&format!("{FUTURE} ummunotify run --require rcache"), cause);
     assert!(!output.contains(", fresh"), "{output}");
-    let replaced = "UCX 1.99.9 test is replaced (2 registered, 1 changed, 1 reused)";
-    prints(&format!("ACCESS=1 {FUTURE} ummunotify run --require rcache"), &[replaced]);
+    // A miss pins again if anything strikes its range meanwhile, so that count can vary.
+    let replaced = ["UCX 1.99.9 test is replaced (", " 1 changed, 1 reused)", "uncached, fresh"];
+    prints(&format!("ACCESS=1 {FUTURE} ummunotify run --require rcache"), &replaced);
 }
 
 #[test]
