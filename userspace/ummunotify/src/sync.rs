@@ -47,7 +47,7 @@ macro_rules! unshared {
         }
     )*};
 }
-unshared!(AtomicU32: u32, AtomicUsize: usize, AtomicPtr<T>: *mut T);
+unshared!(AtomicU32: u32, AtomicU64: u64, AtomicUsize: usize, AtomicPtr<T>: *mut T);
 
 /// The standard cell, with the interface that loom needs.
 #[cfg(not(loom))]

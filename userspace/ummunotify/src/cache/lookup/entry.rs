@@ -254,12 +254,13 @@ impl<P: Payload> Reference<P> {
     #[inline(always)]
     pub(crate) unsafe fn drop_alone(self) {
         let this = ManuallyDrop::new(self);
-        let balance = this.balance.load(Relaxed) - 1;
-        this.balance.store(balance, Release);
-        if balance == 0 {
-            // SAFETY: Ours was the last.
-            unsafe { Self::release(this.0) };
+        // SAFETY: Our caller promises that nobody else writes it. Looking first makes the
+        // subtraction one instruction.
+        if unsafe { this.balance.peek() } == 1 {
+            // SAFETY: Ours was the last. Nothing reads the count before the next `fill`.
+            return unsafe { Self::release(this.0) };
         }
+        this.balance.store(this.balance.load(Relaxed) - 1, Release);
     }
 
     /// # Safety
