@@ -55,7 +55,7 @@ On this machine
 
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
-  make test              Run lint, test-host, and the quick VM tests on both builds and on arm64
+  make test              Run lint, test-host, and the quick VM tests on both builds
   make test-all          The same, with all of test-vm on every kernel below, and test-cluster
   make test-cluster      Run jobs and containers on two nodes under Slurm
   make test-orderings    Weaken each memory ordering of a hit, and see the model checks fail

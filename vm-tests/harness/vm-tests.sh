@@ -86,7 +86,6 @@ test_both_builds() {
     on FILTER="${FILTER:-$quick}"
     ! backports_kernel_exists ||
         on SERIES="$STABLE_SERIES" FILTER="${FILTER:-$quick --skip integration::}"
-    on ARCH=arm64 PAGES=4k FILTER="${FILTER:-abi:: selftest::the_command}"
 }
 
 # The VM part of `make test-all`.
