@@ -114,6 +114,7 @@ test_install_node() {
     quietly "Adding make" node_install make
     quietly "Running make install-node for Linux $SERIES" \
         on_node make -C /srv/tree install-node RELEASE="$RELEASE"
+    on_node dpkg -L ummunotify-common | grep -c CHANGELOG.md >/dev/null || die "the changelog is not installed"
     quietly "Adding what builds the C programs" node_install pkgconf
     boot_node dkms
     quietly "Purging" purge_node
