@@ -39,7 +39,8 @@ macro_rules! unshared {
             #[inline(always)]
             unsafe fn peek(&self) -> $plain {
                 #[cfg(loom)]
-                return self.load(atomic::Ordering::Relaxed);
+                // SAFETY: Loom fails the test if there is a race.
+                return unsafe { self.unsync_load() };
                 #[cfg(not(loom))]
                 // SAFETY: Our caller promises that there is no race.
                 unsafe { self.as_ptr().read() }

@@ -5,6 +5,14 @@
 
 mod common;
 
+// A visit relies on `membarrier`, which loom cannot model, so its test takes an entry alone.
+#[allow(dead_code)]
+#[path = "../src/cache/lookup/entry.rs"]
+mod entry;
+#[allow(dead_code)]
+#[path = "../src/sync.rs"]
+mod sync;
+
 use common::*;
 use loom::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -130,7 +138,11 @@ fn a_monitor_that_is_quiet_has_finished_its_callbacks() {
         let world = Arc::new((monitor, AtomicBool::new(false)));
         let theirs = world.clone();
         let other = spawn(move || theirs.0.process(|_| theirs.1.store(true, Relaxed)).unwrap());
-        assert!(world.0.changed() || world.1.load(Relaxed));
+        while world.0.changed() {
+            thread::yield_now();
+        }
+        // SAFETY: Loom fails the test if there is a race.
+        assert!(unsafe { world.1.unsync_load() });
         other.join().unwrap();
     });
 }
@@ -169,9 +181,11 @@ fn one_after_the_other(first: fn(&Cache<Mock>), second: fn(&Cache<Mock>)) {
     });
 }
 
+/// Page 2 has the same place as page 0, so its leaf hangs below that one's. Page 6 has its own.
 #[test]
 fn a_hit_through_a_leaf_that_another_thread_has_just_made() {
     one_after_the_other(|cache| _ = use_page(cache, 2), |cache| _ = use_page(cache, 2));
+    one_after_the_other(|cache| _ = use_page(cache, 6), |cache| _ = use_page(cache, 6));
 }
 
 /// Page 2 takes the last entry of the first chunk, and page 1 has its leaf already.
@@ -212,4 +226,29 @@ fn a_hit_against_reuse_of_its_entry_for_the_same_page() {
         |_, cache| _ = use_page(cache, 0),
         |_, cache| _ = (cache.flush(), use_page(cache, 0)),
     );
+}
+
+#[test]
+fn the_owners_last_drop_against_a_visitor() {
+    struct Released(Arc<AtomicBool>);
+    impl entry::Payload for Released {
+        fn release(self, _: entry::Id) {
+            assert!(!self.0.swap(true, Relaxed), "released twice");
+        }
+    }
+    check(|| {
+        let (entry, is_released) =
+            (Arc::new(entry::Entry::new(0)), Arc::new(AtomicBool::new(false)));
+        // SAFETY: It is new, and we keep it alive until it has been released.
+        let reference = unsafe { entry.fill(Released(is_released.clone()), true) };
+        let theirs = entry.clone();
+        // SAFETY: It is live, and nobody looks it up.
+        let visitor = spawn(move || drop(unsafe { theirs.retire_if_idle() }));
+        assert!(!reference.payload().0.load(Relaxed), "released while in use");
+        // SAFETY: A visitor leaves the counts of an entry in use alone.
+        unsafe { reference.drop_alone() };
+        visitor.join().unwrap();
+        drop(entry.retire());
+        assert!(is_released.load(Relaxed));
+    });
 }

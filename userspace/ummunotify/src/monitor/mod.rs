@@ -293,7 +293,7 @@ impl Monitor {
         let mut backlog = lock(&self.backlog);
         self.device.reopen()?;
         *backlog = Backlog::new();
-        self.handled.word().store(1, Ordering::Release);
+        self.handled.word().store(1, Ordering::Release); // Loom cannot reach this.
         Ok(())
     }
 
