@@ -95,7 +95,7 @@ test_orderings() {
     quietly "Running the model checks" with_loom test
     while IFS=: read -r file line _; do
         weaken "$file" "$line"
-    done < <(cd "$CHECKOUT" && grep -rnE '\b(Acquire|Release)\)' $source/cache/lookup $source/monitor/mod.rs |
+    done < <(cd "$CHECKOUT" && grep -rnE '\b(Acquire|Release)\)' $source/cache/lookup $source/monitor |
         grep -v 'Loom cannot reach')
     [[ ! -f unnoticed ]] || die "either an ordering is needless, or a model check is missing"
 }

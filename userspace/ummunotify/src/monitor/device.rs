@@ -119,7 +119,7 @@ impl Kernel {
     /// The descriptor, unless the program has closed it.
     #[inline]
     fn fd(&self) -> nix::Result<RawFd> {
-        let is_ours = self.closes() == self.checked_at.load(Acquire) || self.is_still_ours();
+        let is_ours = self.closes() == self.checked_at.load(Acquire) || self.is_still_ours(); // Loom cannot reach this.
         is_ours.then(|| self.file.as_fd().as_raw_fd()).ok_or(LOST)
     }
 
