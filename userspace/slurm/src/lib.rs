@@ -107,7 +107,16 @@ fn protect(call: &Call) {
             call.set(&name, value.as_deref());
         }
     };
-    let policy = match (settings::users_policy(call), Site::new(&call.arguments).policy) {
+    let say_once = |message: &str| {
+        if call.items.task == 0 && call.items.node == 0 {
+            say(message);
+        }
+    };
+    let users = settings::users_policy(call).unwrap_or_else(|complaint| {
+        say_once(&complaint);
+        None
+    });
+    let policy = match (users, Site::new(&call.arguments).policy) {
         (None, Policy::Off) => return,
         (users, sites) => users.unwrap_or(sites),
     };
@@ -137,7 +146,5 @@ fn protect(call: &Call) {
     }
     let keeps_caches = call.variable(KEEP).is_some_and(ummunotify::is_on);
     edit(Plan::Protect { preload: None, keeps_caches });
-    if call.items.task == 0 && call.items.node == 0 {
-        say(&format!("{} runs without the preload, since {obstacle}", step_name(call)));
-    }
+    say_once(&format!("{} runs without the preload, since {obstacle}", step_name(call)));
 }

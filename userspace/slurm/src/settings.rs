@@ -20,10 +20,15 @@ pub fn choose(value: &[u8]) -> bool {
     policy.is_some()
 }
 
-/// The option, or else the job's own variable.
-pub fn users_policy(call: &Call) -> Option<Policy> {
+/// The option, or else the job's own variable. The error is a complaint about the latter.
+pub fn users_policy(call: &Call) -> Result<Option<Policy>, String> {
     let choice = *CHOICE.lock().unwrap_or_else(PoisonError::into_inner);
-    choice.or_else(|| Policy::parse(call.variable(POLICY)?))
+    let value = call.variable(POLICY).filter(|value| !value.iter().all(u8::is_ascii_whitespace));
+    let (None, Some(value)) = (choice, value) else { return Ok(choice) };
+    Policy::parse(value).map(Some).ok_or_else(|| {
+        let value = String::from_utf8_lossy(value);
+        format!("{POLICY}={value:?} is ignored: it takes auto, required or off")
+    })
 }
 
 #[derive(Default)]

@@ -58,6 +58,16 @@ fn users_can_turn_it_off_or_require_it() {
 }
 
 #[test]
+fn a_mistyped_choice_is_named_once_and_the_job_is_protected() {
+    let _plugin = Change::plugin();
+    let (status, output) = login("alice", "UMMUNOTIFY_CACHE=requird srun -N2 -n3 rcache");
+    let complaint = "UMMUNOTIFY_CACHE=\"requird\" is ignored: it takes auto, required or off";
+    assert_eq!((status, output.matches(complaint).count()), (0, 1), "{output}");
+    assert_eq!(output.matches("cached, fresh").count(), 3, "{output}");
+    ends_with(login("alice", "UMMUNOTIFY_CACHE=' ' srun rcache"), "protected: 1 process");
+}
+
+#[test]
 fn a_job_with_no_cache_runs_as_it_would_without_us() {
     let _plugin = Change::plugin();
     let script = "cp /bin/echo here; srun here 'a b'; srun -Q sh -c 'exit 3' 2>/dev/null; echo $?";
