@@ -34,3 +34,8 @@ pub fn sum_up(options: &Options) -> Result<(Summary, bool), String> {
     let has_failed = options.fail_on_miss && (summary.missed > 0 || !summary.unusable.is_empty());
     Ok((summary, !has_failed))
 }
+
+fn count(number: impl TryInto<u64>, one: &str, many: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{number} {}", if number == 1 { one } else { many })
+}

@@ -1,5 +1,6 @@
 //! `ummunotify tally`: the Slurm plugin's sums, which it has us make as the job's user.
 
+use super::count;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -74,10 +75,6 @@ impl Tally {
     }
 }
 
-fn count(number: u64, one: &str, many: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { many })
-}
-
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let heading = match self.trouble {
@@ -93,8 +90,8 @@ impl fmt::Display for Tally {
         write!(
             f,
             "{heading}: {} on {} ({}), {} missed by their own hooks",
-            count(self.states.values().sum(), "process", "processes"),
-            count(self.hosts.len() as u64, "node", "nodes"),
+            count(self.states.values().sum::<u64>(), "process", "processes"),
+            count(self.hosts.len(), "node", "nodes"),
             parts.join(", "),
             count(self.missed, "change", "changes"),
         )?;
@@ -149,7 +146,7 @@ pub fn line(Options { name, slip, sum }: &Options) -> Result<Option<String>, Str
         (true, Some(folder)) => match collect(folder) {
             (tally, 0) => (tally, String::new()),
             (tally, late) => {
-                (tally, format!("; {} not reported", count(late as u64, "node has", "nodes have")))
+                (tally, format!("; {} not reported", count(late, "node has", "nodes have")))
             }
         },
         (false, _) => {

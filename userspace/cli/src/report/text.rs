@@ -1,6 +1,7 @@
 //! The summary, for people. Unless they ask for all of it, it fits on one screen.
 
 use super::{
+    count,
     summary::{Buffer, Summary},
     symbols::Place,
 };
@@ -17,11 +18,6 @@ const MOST_FRAMES: usize = 6;
 const MOST_IN_A_LIST: usize = 8;
 /// No more buffers are begun after this many lines of them.
 const LINES_OF_BUFFERS: usize = 20;
-
-fn count(number: impl TryInto<u64>, one: &str, many: &str) -> String {
-    let number = number.try_into().unwrap_or(u64::MAX);
-    format!("{number} {}", if number == 1 { one } else { many })
-}
 
 fn list(items: Vec<String>) -> String {
     let more = items.len().saturating_sub(MOST_IN_A_LIST);

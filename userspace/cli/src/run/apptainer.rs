@@ -3,7 +3,7 @@
 //! The switches go in as variables, so every image is safe. The command and the preload are bound in,
 //! with a script that Apptainer runs there first, and that uses them only if the image can load them.
 
-use super::Installation;
+use super::{is_required, Installation};
 use std::{env, ffi::OsString, path::Path};
 use ummunotify::DEVICE_PATH;
 use ummunotify_stacks::{
@@ -114,13 +114,11 @@ impl Start {
         }
 
         let job = Job::current();
-        let is_required =
-            matches!(ummunotify::Policy::from_environment(), Ok(ummunotify::Policy::Required));
         let speaks = !job.is_quiet && job.rank.unwrap_or(0) == 0;
         set("UMMUNOTIFY_IMAGE_ACTION", &self.action);
         set(
             "UMMUNOTIFY_IMAGE_OTHERWISE",
-            if is_required {
+            if is_required() {
                 "stop"
             } else if speaks {
                 "say"

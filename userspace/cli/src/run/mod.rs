@@ -6,6 +6,7 @@ mod apptainer;
 pub mod prolog;
 
 use std::{
+    collections::BTreeMap,
     env,
     ffi::{CString, OsStr, OsString},
     fs, io,
@@ -85,7 +86,6 @@ fn prepare(options: &Options) -> Result<Command, String> {
             })
         };
     }
-    let is_required = || matches!(Policy::from_environment(), Ok(Policy::Required));
     let failure = match protect(options, &mut command) {
         Err(message) if options.for_site && !is_required() => message,
         result => return result.map(|()| command),
@@ -124,8 +124,8 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
     };
 
     // We give the verdict ourselves where the preload could not, or would come too late.
-    let is_required = matches!(Policy::from_environment(), Ok(Policy::Required));
-    let no_device = is_required.then(Monitor::open).and_then(Result::err).map(|it| it.to_string());
+    let no_device =
+        is_required().then(Monitor::open).and_then(Result::err).map(|it| it.to_string());
     if let Some(reason) = no_device.as_deref().or(reason) {
         let state = if keeps_caches { verdict::unknown } else { verdict::uncached };
         state(&command.get_program().to_string_lossy(), reason);
@@ -136,8 +136,17 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
     Ok(())
 }
 
+fn is_required() -> bool {
+    matches!(Policy::from_environment(), Ok(Policy::Required))
+}
+
+/// What `plan` changes in our own environment, and in what the libraries' files add to it.
+fn edits_for(plan: Plan) -> BTreeMap<Vec<u8>, Option<Vec<u8>>> {
+    edits::of(&[edits::current(), settings_in_files()].concat(), plan)
+}
+
 fn apply(command: &mut Command, plan: Plan) {
-    for (name, value) in edits::of(&[edits::current(), settings_in_files()].concat(), plan) {
+    for (name, value) in edits_for(plan) {
         match value {
             Some(value) => command.env(OsStr::from_bytes(&name), OsStr::from_bytes(&value)),
             None => command.env_remove(OsStr::from_bytes(&name)),

@@ -1,9 +1,8 @@
 //! `ummunotify task-prolog`: prints the launcher's changes to the environment, as Slurm's TaskProlog does.
 
-use super::{settings_in_files, Installation};
+use super::{edits_for, Installation};
 use ummunotify::{Monitor, Policy};
 use ummunotify_stacks::{
-    edits,
     environment::{Plan, KEEP, LAUNCH, LAUNCHER},
     verdict,
 };
@@ -22,7 +21,7 @@ pub fn lines() -> Vec<u8> {
     let keeps_caches = ummunotify::switch_from_environment(KEEP).unwrap_or(false);
     let plan =
         if policy == Policy::Off { Plan::Undo } else { Plan::Protect { preload, keeps_caches } };
-    let mut edits = edits::of(&[edits::current(), settings_in_files()].concat(), plan);
+    let mut edits = edits_for(plan);
     if let Some(ours) = ours.as_ref().ok().filter(|_| policy != Policy::Off) {
         // It names no process, so that a task with no cache says nothing.
         edits.insert(LAUNCH.into(), Some(b"prolog".into()));
