@@ -17,7 +17,7 @@ const KEPT: usize = 16;
 /// Instructions for a hit, with the few of the loop around it.
 fn hit(peer: &impl Peer, buffers: &Buffers) -> f64 {
     buffers.fill(peer);
-    let keys = buffers.keys(1000, false, 0, 1);
+    let keys = buffers.keys(1000, 0, 1);
     compare([&|| keys.hits(peer)])[0]
 }
 

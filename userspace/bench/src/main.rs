@@ -31,7 +31,7 @@ fn main() -> ExitCode {
             ("where-ucp-is", _) => println!("{}/libpeers.a", env!("OUT_DIR")),
             ("register", _) => in_child(module_costs::register),
             ("unmap", _) => in_child(module_costs::unmap_and_remap),
-            ("identical" | "holds", _) => in_child(holds::run),
+            ("holds", _) => in_child(holds::run),
             ("files", _) => in_child(module_costs::many_files),
             ("neighbours", _) => in_child(neighbours::run),
             ("jobs", _) => in_child(preload_costs::jobs),

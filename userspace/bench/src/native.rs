@@ -24,7 +24,7 @@ fn throughput(peers: &[&(impl Peer + Sync)], buffers: &Buffers) -> f64 {
         let spawn = |(lane, peer): (usize, _)| {
             let barrier = &barrier;
             scope.spawn(move || {
-                let keys = buffers.keys(CALLS, false, lane, 2);
+                let keys = buffers.keys(CALLS, lane, 2);
                 barrier.wait();
                 keys.hits(peer)
             })
@@ -40,17 +40,12 @@ pub fn run() {
         "Hits by the number of entries (native ns)",
         &["entries", "thread-safe", "UCX's public call", "UCX / ours"],
     );
-    let cases = [
-        ("1", 1, page_size()),
-        ("100,000", 100_000, page_size()),
-        ("1,000,000", 1_000_000, page_size()),
-    ];
-    for (name, count, size) in cases {
+    for (name, count) in [("1", 1), ("100,000", 100_000), ("1,000,000", 1_000_000)] {
         let (buffers, cache, ucx) =
-            (Buffers::imaginary(count, size), cache(), Ucx::new(NoOp, usize::MAX));
+            (Buffers::imaginary(count, page_size()), cache(), Ucx::new(NoOp, usize::MAX));
         buffers.fill(&cache);
         buffers.fill(&ucx);
-        let keys = buffers.keys(CALLS, false, 0, 1);
+        let keys = buffers.keys(CALLS, 0, 1);
         let [we, they] = compare([&|| keys.hits(&cache), &|| keys.hits(&ucx)]);
         assert_eq!(cache.stats().misses, count as u64, "every timed get was a hit");
         println!("| {name} | {we:.1} | {they:.1} | {:.1}× |", they / we);

@@ -33,15 +33,11 @@ impl Buffers {
         (0..self.count).for_each(|index| peer.get_and_drop(self.get(index)));
     }
 
-    /// A fixed random sequence of 64-byte requests if `inside`, or else of whole buffers.
-    /// It takes only every `lanes`th buffer, from number `lane`.
-    pub fn keys(&self, count: usize, inside: bool, lane: usize, lanes: usize) -> Keys {
-        let (mut rng, len) = (fastrand::Rng::with_seed(1), if inside { 64 } else { self.size });
-        let mut start = || {
-            self.get(rng.usize(..self.count / lanes) * lanes + lane).start
-                + rng.usize(..=self.size - len)
-        };
-        Keys { starts: (0..count).map(|_| start()).collect(), len }
+    /// A fixed random sequence of whole buffers. It takes only every `lanes`th buffer, from number `lane`.
+    pub fn keys(&self, count: usize, lane: usize, lanes: usize) -> Keys {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let start = |_| self.get(rng.usize(..self.count / lanes) * lanes + lane).start;
+        Keys { starts: (0..count).map(start).collect(), len: self.size }
     }
 }
 
