@@ -49,8 +49,11 @@ fn swap_and_lazy_free() {
 #[test]
 fn collapse() {
     let memory = Mapping::pages(huge_size() / page_size());
-    advise(memory.range(), libc::MADV_HUGEPAGE).unwrap();
-    moves(&memory, |_| _ = advise(memory.range(), libc::MADV_COLLAPSE));
+    moves(&memory, |_| {
+        // This wakes khugepaged, which must not get there before the watch does.
+        advise(memory.range(), libc::MADV_HUGEPAGE).unwrap();
+        _ = advise(memory.range(), libc::MADV_COLLAPSE);
+    });
 }
 
 #[test]
