@@ -30,6 +30,9 @@ run_x86_64() {
     # Early in a boot, identify_cpu() forgets for a moment that paging has five levels. KASAN takes
     # any interrupt then for a wild access, which taints the kernel and turns its checks off.
     [[ $KERNEL != debug ]] || options+=(--append kmemleak=on --append no5lvl)
+    # virtiofsd fills the guest's pages behind QEMU's back, so QEMU would go on running what it had
+    # translated from a page's earlier contents. The guest's own clearing of the page discards that.
+    options+=(--append init_on_alloc=1)
 
     if [[ ! -s $run/command ]]; then
         printf '#!/bin/sh\nexec %q %q\n' "$HARNESS/guest" "$run" >"$run/shell"
