@@ -2,8 +2,8 @@
 //!
 //! Each process that has a cache keeps its record in the node's *spool file* for that step, which is the
 //! user's, in a folder of root's. When the step ends there, the sum goes into the node's *slip*, in a
-//! folder that the nodes share. Whoever made that folder adds the slips up, and removes it. Only the
-//! user's own processes ever touch it.
+//! folder that the nodes share. Whoever made that folder adds the slips up, removes them by name, and
+//! then removes the folder if that has left it empty. Only the user's own processes ever touch it.
 
 use crate::{settings::Site, spank::Call};
 use nix::unistd::{getuid, User};
@@ -13,6 +13,7 @@ use std::{
     os::unix::fs::{fchown, DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::PathBuf,
 };
+use ummunotify_stacks::slurm::SLIP_SUFFIX;
 
 const SPOOL: &str = "/var/spool/ummunotify";
 
@@ -52,12 +53,12 @@ impl Folders {
     }
 
     pub fn slips(&self, call: &Call) -> [PathBuf; 2] {
-        [&self.of_job, &self.of_step]
-            .map(|it| it.join(format!("{}.{}", call.items.step, call.items.node)))
+        let name = format!("{}.{}{SLIP_SUFFIX}", call.items.step, call.items.node);
+        [&self.of_job, &self.of_step].map(|it| it.join(&name))
     }
 }
 
-/// As the user. A job that was requeued may have left one.
+/// As the user. A job that was requeued may have left one, whose counts then add to the new ones.
 pub fn create_folder(folder: &std::path::Path) -> io::Result<()> {
     // Under a site's folder, someone else may have taken the user's name first.
     let root = folder.ancestors().nth(2).unwrap_or(folder);
@@ -66,6 +67,5 @@ pub fn create_folder(folder: &std::path::Path) -> io::Result<()> {
     if fs::symlink_metadata(root)?.uid() != getuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    let _ = fs::remove_dir_all(folder);
     create(folder)
 }

@@ -7,6 +7,9 @@ use nix::{
 };
 use std::{env, ffi::CString, os::unix::ffi::OsStringExt};
 
+/// The end of the name of each file in which the plugin leaves one node's counts.
+pub const SLIP_SUFFIX: &str = ".ummunotify-counts";
+
 /// The job's name in `squeue`, such as `9`, `8_7` or `8+1`, by the variables that `variable` gives.
 pub fn job_name(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let number = |name: &str| variable(name)?.parse::<u64>().ok();

@@ -6,17 +6,18 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     fs::{self, File},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
-use ummunotify_stacks::report::{Record, State, Verdict};
+use ummunotify_stacks::{
+    report::{Record, State, Verdict},
+    slurm::SLIP_SUFFIX,
+};
 
 /// A step's other nodes can end a little after the script that started it.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// A job whose node has crashed leaves its folder behind.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(90 * 24 * 3600);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,7 +26,7 @@ pub struct Options {
     /// Put the sum of the records on standard input into the first of these files that is there
     #[arg(long)]
     slip: Vec<PathBuf>,
-    /// Add up the slips in this folder, and remove it
+    /// Add up the slips in this folder and remove them, and then the folder if it is empty
     #[arg(long)]
     sum: Option<PathBuf>,
 }
@@ -99,9 +100,19 @@ impl fmt::Display for Tally {
     }
 }
 
+/// Whether the plugin has made this file for this user. Only such files are read, written or removed.
+fn is_our_slip(path: &Path) -> bool {
+    let user = nix::unistd::geteuid().as_raw();
+    // A link is neither a file nor a folder here.
+    let ours = |path| fs::symlink_metadata(path).ok().filter(|it| it.uid() == user);
+    path.to_string_lossy().ends_with(SLIP_SUFFIX)
+        && path.parent().and_then(ours).is_some_and(|folder| folder.is_dir())
+        && ours(path).is_some_and(|file| file.is_file())
+}
+
 /// Returns whether one of the slips was there.
 fn deliver(tally: &Tally, slips: &[PathBuf]) -> bool {
-    slips.iter().any(|slip| match tally.states.is_empty() {
+    slips.iter().filter(|slip| is_our_slip(slip)).any(|slip| match tally.states.is_empty() {
         true => fs::remove_file(slip).is_ok(),
         false => {
             let file = File::options().write(true).open(slip);
@@ -114,10 +125,9 @@ fn deliver(tally: &Tally, slips: &[PathBuf]) -> bool {
 
 /// Also returns how many slips are still empty.
 fn collect(folder: &Path) -> (Tally, usize) {
-    let (began, entries) =
-        (Instant::now(), |path| fs::read_dir(path).into_iter().flatten().flatten());
-    let (mut slips, mut sum) =
-        (Vec::from_iter(entries(folder).map(|it| it.path())), Tally::default());
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
+    let ours = Vec::from_iter(paths.filter(|path| is_our_slip(path)));
+    let (began, mut slips, mut sum) = (Instant::now(), ours.clone(), Tally::default());
     loop {
         slips.retain(|slip| {
             let Ok(bytes) = fs::read(slip) else { return false };
@@ -128,12 +138,8 @@ fn collect(folder: &Path) -> (Tally, usize) {
         }
         thread::sleep(Duration::from_millis(50));
     }
-    let _ = fs::remove_dir_all(folder);
-    let age = |it: &fs::DirEntry| it.metadata().ok()?.modified().ok()?.elapsed().ok();
-    let others = folder.parent().filter(|it| it.ends_with("slurm")).into_iter().flat_map(entries);
-    others
-        .filter(|it| age(it) > Some(FORGOTTEN_AFTER))
-        .for_each(|it| _ = fs::remove_dir_all(it.path()));
+    ours.iter().for_each(|slip| _ = fs::remove_file(slip));
+    let _ = fs::remove_dir(folder);
     (sum, slips.len())
 }
 
