@@ -64,7 +64,7 @@ In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make bench             Measure beside UCX, libfabric and userfaultfd, and draw the plot
   make vm [RUN='cmd']    Run a command, or a shell, as root in the guest
   make dist              Make a source tarball that builds with no network, in dist/
-  make rpm               Build the RPM packages for Enterprise Linux 9 into dist/
+  make rpm               Build the RPM packages for Enterprise Linux 8 to 10 into dist/
   make test-rpm          Install them in an empty root, and use their module and library
   make deb               Build the Debian packages into dist/
   make test-install      Install, use and purge them in a clean root
@@ -73,6 +73,7 @@ In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
 
 Settings for those
   SERIES=7.3|7.2|6.12|6.1|5.10              KERNEL=stock|debug
+  KERNEL=./folder (a kernel that you have built or unpacked), with NOT_OFFERED=file
   ARCH=x86_64|arm64      PAGES=4k|16k       PORTABLE=1    RDMA=1 (Soft-RoCE)
   ICOUNT=1 (the clock counts instructions)  MODULE=0 (do not load it)
   FILTER=names (which VM tests or benchmarks)

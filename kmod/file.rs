@@ -3,42 +3,50 @@
 //! An open `/dev/ummunotify`: checks each call's arguments and caller.
 
 use crate::{
+    counts::Count,
+    file_state::FileState,
     in_flight::Slot,
-    owner::{Owner, Progress, EVENT_SIZE},
+    owner::{NeedsMutex, Owner, Progress, EVENT_SIZE},
     page_ids,
     quota::{Charge, Holder, Quotas},
+    regions::FileId,
     request::Request,
     settings::REGION_BYTES,
     sys::{
         self,
         user::{self, Writer},
-        AddressSpace, Arc, Caller, Error, Mutex, Outlet, Result,
+        AddressSpace, Arc, Caller, CounterPage, Error, Mutex, Result,
     },
-    tally::Tally,
     uapi::{self, RegisterIoctl},
     watcher::Watcher,
 };
-use core::ffi::CStr;
+use core::{ffi::CStr, sync::atomic::Ordering::Relaxed};
 
-/// About what a file takes of the kernel's memory, besides its counter's page and its table.
+/// About what a file takes of the kernel's memory, besides its counter's page and the in-flight table.
+/// Each is charged as if it were the only one of its address space.
 const FILE_BYTES: usize = 4096;
 
 /// It is dropped when its last descriptor and mapping have gone.
 pub(crate) struct OpenFile {
+    /// Faults happen under this mutex, so `mmap` and the fault handler must not take it.
+    owner: Mutex<Owner>,
+    needs_mutex: NeedsMutex,
+    watcher: Arc<Watcher>,
+    id: FileId,
+    page: Arc<CounterPage>,
+    /// How many invalidations the watcher had filtered out before this file was opened.
+    filtered_before: u64,
+    user: Holder,
+    quotas: Arc<Quotas>,
     /// It is dropped before `opener`, whose number another address space could then get.
     _slot: Charge,
     opener: AddressSpace,
-    user: Holder,
-    quotas: Arc<Quotas>,
-    watcher: Arc<Watcher>,
-    /// Faults happen under this mutex, so `mmap` and the fault handler must not take it.
-    owner: Mutex<Owner>,
 }
 
 impl OpenFile {
     pub(crate) fn open(
         quotas: &Arc<Quotas>,
-        outlet: Arc<Outlet>,
+        page: Arc<CounterPage>,
         is_read_only: bool,
     ) -> Result<Self> {
         let opener = AddressSpace::current().filter(|_| is_read_only);
@@ -47,18 +55,26 @@ impl OpenFile {
         let bytes = FILE_BYTES + sys::page_size() + limits.in_flight_slots * size_of::<Slot>();
         let space = Holder::AddressSpace(opener.id());
         let slot = Charge::new(quotas.clone(), space, 1)?;
-        let is_surplus = quotas.held_by(space) > limits.free_files;
         let charge = Charge::new(quotas.clone(), user, bytes / REGION_BYTES)?;
-        let watcher = Watcher::new(outlet, limits, is_surplus, quotas.cpus.clone())?;
-        let owner = Mutex::new(Owner::new(watcher.clone(), charge))?;
+        let watcher = slot.watcher()?;
+        let owner = Owner::new(watcher.clone(), page.clone(), charge)?;
         Ok(Self {
-            _slot: slot,
-            opener,
+            id: owner.id,
+            owner: Mutex::new(owner)?,
+            needs_mutex: NeedsMutex::new(),
+            filtered_before: watcher.filtered.load(Relaxed),
+            watcher,
+            page,
             user,
             quotas: quotas.clone(),
-            watcher,
-            owner,
+            _slot: slot,
+            opener,
         })
+    }
+
+    /// Calls `action` under the spinlock.
+    fn with_state<R>(&self, action: impl FnOnce(&mut FileState) -> R) -> Result<R> {
+        Ok(action(self.watcher.lock().regions.file(self.id)?.data()))
     }
 
     /// Refuses every address space but the opener's.
@@ -82,9 +98,9 @@ impl OpenFile {
     #[inline(never)]
     fn other_ioctl(&self, command: u32, arg: usize) -> Result {
         let caller = self.caller()?;
-        let may_identify = || self.watcher.lock().features & uapi::FEATURE_IDENTIFY != 0;
-        if command == uapi::IDENTIFY_PAGES && may_identify() {
-            return page_ids::identify(&caller, self.opener.id(), &user::read(arg)?);
+        let features = self.with_state(|file| file.features)?;
+        if command == uapi::IDENTIFY_PAGES && features & uapi::FEATURE_IDENTIFY != 0 {
+            return page_ids::identify(&caller, &self.watcher.key, &user::read(arg)?);
         } else if command != uapi::EXCHANGE_FEATURES {
             return Err(Error::ENOTTY);
         }
@@ -112,10 +128,11 @@ impl OpenFile {
     fn add(&self, caller: &Caller<'_>, raw: &RegisterIoctl, old_cookie: Option<u64>) -> Result {
         let (watcher, request) = (&*self.watcher, Request::new(caller, raw, old_cookie));
         if request.is_promising() {
-            if let Some(mut state) = watcher.lock_without_mutex() {
-                if let Some(debt) = watcher.add(&mut state, &request)? {
+            let mut state = watcher.lock();
+            if !self.needs_mutex.get() {
+                if let Some(wait) = watcher.add_region(&mut state, self.id, &request)? {
                     drop(state);
-                    return watcher.settle(debt);
+                    return watcher.wait(wait);
                 }
             }
         }
@@ -127,18 +144,24 @@ impl OpenFile {
     fn add_under_mutex(&self, raw: RegisterIoctl, old_cookie: Option<u64>) -> Result {
         let caller = self.caller()?;
         let request = Request::new(&caller, &raw, old_cookie);
-        let debt = self.owner.lock()?.register(&caller, &request)?;
-        self.watcher.settle(debt)
+        let wait = self
+            .owner
+            .lock()?
+            .register(&caller, &request, &self.needs_mutex)?;
+        self.watcher.wait(wait)
     }
 
     #[inline(never)]
     fn unregister(&self, arg: usize) -> Result {
         self.caller()?;
         let cookie = user::read(arg)?;
-        let Some(mut state) = self.watcher.lock_without_mutex() else {
+        let mut state = self.watcher.lock();
+        if self.needs_mutex.get() {
+            drop(state);
             return self.unregister_under_mutex(Some(cookie));
-        };
-        let (was_known, is_sparse) = (state.regions.remove(cookie), state.regions.is_sparse());
+        }
+        let was_known = state.regions.remove(self.id, cookie);
+        let is_sparse = state.regions.file(self.id)?.is_sparse();
         drop(state);
         if was_known && is_sparse {
             return self.unregister_under_mutex(None);
@@ -159,7 +182,8 @@ impl OpenFile {
     #[cold]
     fn count_refusal(&self, error: Error) -> Error {
         if error != Error::ERESTARTNOINTR && error != Error::EINTR {
-            self.watcher.count(Tally::Refused);
+            let _ = self.with_state(|file| file.counts.add(Count::Refused));
+            self.watcher.count_for_the_node(Count::Refused);
         }
         error
     }
@@ -181,7 +205,7 @@ impl OpenFile {
             if !may_block {
                 return Err(Error::EAGAIN);
             }
-            self.watcher.outlet.wait_until(|| self.is_readable())?;
+            self.page.wait_until(|| self.is_readable())?;
         }
     }
 
@@ -190,12 +214,15 @@ impl OpenFile {
     fn drain(&self, caller: &Caller<'_>, out: &mut Writer) -> Result {
         let mut progress = Progress::default();
         while out.len() >= EVENT_SIZE {
-            let delivered = self.owner.lock()?.deliver(caller, out, &mut progress)?;
-            self.watcher.settle(delivered.debt)?;
+            let delivered = self
+                .owner
+                .lock()?
+                .deliver(out, &mut progress, &self.needs_mutex)?;
+            self.watcher.wait(delivered.wait)?;
             if delivered.is_over {
                 break;
             }
-            progress.check(caller)?;
+            progress.compare(caller, &self.watcher.key)?;
         }
         Ok(())
     }
@@ -211,11 +238,12 @@ impl OpenFile {
 
     /// Hears that one of the file's descriptors has been closed, in any process.
     pub(crate) fn flush(&self) {
-        self.watcher.note_close();
+        let _ = self.with_state(FileState::note_close);
     }
 
+    /// Whatever is pending has a LAST owed behind it.
     pub(crate) fn is_readable(&self) -> bool {
-        self.watcher.is_readable()
+        self.with_state(|file| file.owes_last) == Ok(true)
     }
 
     /// Calls `show` with the key and the value of each line of fdinfo.
@@ -223,25 +251,26 @@ impl OpenFile {
         let limits = self.quotas.limits;
         let files = self.quotas.held_by(Holder::AddressSpace(self.opener.id()));
         let user_regions = self.quotas.held_by(self.user);
-        let tallies = &self.watcher.tallies;
-        let kinds = [
-            Tally::Unmapped,
-            Tally::Replaced,
-            Tally::Filtered,
-            Tally::Refused,
-        ];
-        let [unmapped, replaced, filtered, refused] = kinds.map(|it| self.quotas.cpus.total(it));
-        let state = self.watcher.lock();
+        let totals = Count::ALL.map(|kind| self.quotas.cpus.total(kind));
+        let [unmapped, replaced, filtered, refused] = totals;
+        let own_filtered = self.watcher.filtered.load(Relaxed);
+        let mut state = self.watcher.lock();
+        let Ok(mut file) = state.regions.file(self.id) else {
+            return;
+        };
         let lines = [
-            (c"regions", state.regions.len() as u64),
+            (c"regions", file.len() as u64),
             (c"max-regions", limits.regions as u64),
-            (c"pending", state.regions.pending() as u64),
-            (c"counter", state.regions.counter()),
-            (c"features", u64::from(state.features)),
-            (c"hits-unmapped", tallies.get(Tally::Unmapped)),
-            (c"hits-replaced", tallies.get(Tally::Replaced)),
-            (c"hits-filtered", tallies.get(Tally::Filtered)),
-            (c"refused", tallies.get(Tally::Refused)),
+            (c"pending", file.queued() as u64),
+            (c"counter", file.data().counter()),
+            (c"features", u64::from(file.data().features)),
+            (c"hits-unmapped", file.data().counts.get(Count::Unmapped)),
+            (c"hits-replaced", file.data().counts.get(Count::Replaced)),
+            (
+                c"hits-filtered",
+                own_filtered.wrapping_sub(self.filtered_before),
+            ),
+            (c"refused", file.data().counts.get(Count::Refused)),
             (c"files", files as u64),
             (c"max-files", limits.files as u64),
             (c"user-regions", user_regions as u64),

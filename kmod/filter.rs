@@ -8,22 +8,19 @@ use crate::{
     uapi,
 };
 
-/// Why a region fired. The values are bits, so that a region can collect both.
+/// Why a region has an event. The values are that event's flags, so that a region can collect both.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
+#[repr(u32)]
 pub(crate) enum Reason {
-    Unmapped = (uapi::EVENT_FLAG_UNMAPPED >> REASON_SHIFT) as u8,
-    Replaced = (uapi::EVENT_FLAG_REPLACED >> REASON_SHIFT) as u8,
+    Unmapped = uapi::EVENT_FLAG_UNMAPPED,
+    Replaced = uapi::EVENT_FLAG_REPLACED,
 }
-
-/// Turns [`Reason`] bits into event flags.
-pub(crate) const REASON_SHIFT: u32 = 1;
 
 /// The reason to report, or `None` if the invalidation leaves every page in place.
 #[inline]
 pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
     match invalidation.kind {
-        Kind::Unmap | Kind::ForeignUnmap => Some(Reason::Unmapped),
+        Kind::Unmap => Some(Reason::Unmapped),
         Kind::Other => Some(Reason::Replaced),
         // The next store would copy the page, perhaps in the middle of a transfer. An event now
         // makes the cache pin it again first, which takes the write protection off.
@@ -35,7 +32,7 @@ pub(crate) fn reason(invalidation: &Invalidation) -> Option<Reason> {
     }
 }
 
-/// How a strike that removes no mapping may harm a pin.
+/// How an invalidation that removes no mapping may harm a pin.
 #[derive(Clone, Copy)]
 pub(crate) enum Threat {
     /// By putting other frames there.

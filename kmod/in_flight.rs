@@ -138,12 +138,6 @@ impl<S: DerefMut<Target = [Slot]>> InFlight<S> {
         self.overflowed = self.overflowed.saturating_sub(1);
     }
 
-    /// Forgets them all. No notifier may be running.
-    pub(crate) fn clear(&mut self, solo: &Solo) {
-        solo.0.store(Solo::VACANT, Ordering::Relaxed);
-        (self.used, self.overflowed) = (0, 0);
-    }
-
     /// The ticket to wait on, if any invalidation of `span` is under way now.
     #[inline]
     pub(crate) fn ticket_for(&self, solo: &Solo, span: Span) -> Option<Ticket> {

@@ -1,128 +1,172 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The half of an open file that its mutex guards: what its owner does that may sleep. The file has
-//! one.
+//! What an open file does under its mutex: all that may sleep, but for the wait for an invalidation.
 
 use crate::{
-    doubt::{Check, Verdict},
-    forest::{Block, Swept},
-    log::Position,
+    deferred::ScanNumber,
+    forest::{Block, Trimmed},
+    frames::{Comparison, Outcome},
     quota::Charge,
     region::{Inval, Region},
-    regions::Case,
+    regions::{ComparisonId, FileId},
     request::Request,
-    sys::{self, user::Writer, Arc, Caller, Error, Result, Subscription},
+    sys::{self, user::Writer, Arc, Caller, CounterPage, Error, Key, Result},
     uapi,
-    watcher::{Debt, State, Watcher},
+    watcher::{PendingWait, State, Watcher},
 };
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, Ordering};
 
-const FEATURES: u32 = uapi::FEATURE_REASONS
+/// The features that need snapshots or causes.
+const DETAILS: u32 = uapi::FEATURE_CERTAIN | uapi::FEATURE_CAUSE | uapi::FEATURE_SIGNAL;
+
+const FEATURES: u32 = DETAILS
+    | uapi::FEATURE_REASONS
     | uapi::FEATURE_ONE_SHOT
     | uapi::FEATURE_ORDINARY
     | uapi::FEATURE_REPLACE
     | uapi::FEATURE_CLOSES
-    | uapi::FEATURE_CERTAIN
-    | uapi::FEATURE_CAUSE
-    | uapi::FEATURE_SIGNAL
-    | uapi::FEATURE_IDENTIFY;
+    | uapi::FEATURE_IDENTIFY
+    | uapi::FEATURE_PRIVATE_FRAMES;
 
-/// A region that is struck during this many comparisons in a row gets its event without one.
-const MOST_CHECKS: u8 = 4;
+/// A region that is invalidated during this many comparisons in a row gets its event without one.
+const MOST_COMPARISONS: u8 = 4;
+
+pub(crate) const EVENT_SIZE: usize = size_of::<uapi::Event>();
+
+/// Whether REGISTER and UNREGISTER must take the mutex. They must until the file's first REGISTER, and
+/// while a `read` has an event out that it may have to put back.
+pub(crate) struct NeedsMutex(AtomicBool);
+
+impl NeedsMutex {
+    pub(crate) fn new() -> Self {
+        Self(AtomicBool::new(true))
+    }
+
+    /// The answer holds for as long as the caller has the spinlock.
+    #[inline]
+    pub(crate) fn get(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Turning it on needs the spinlock too.
+    #[inline]
+    fn set(&self, on: bool) {
+        self.0.store(on, Ordering::Release);
+    }
+}
 
 /// How far one `read` has come.
 #[derive(Default)]
 pub(crate) struct Progress {
-    /// How much of the log it must finish.
-    goal: Option<Position>,
+    /// The scan that it must see finished.
+    goal: Option<ScanNumber>,
     /// The comparison that it must make next, with no lock held.
-    due: Option<(Case, Check)>,
+    due: Option<(ComparisonId, Comparison)>,
     /// The one that it has just made.
-    made: Option<(Case, Verdict)>,
+    made: Option<(ComparisonId, Outcome)>,
     /// How many it has begun for the next event.
-    checks: u8,
+    comparisons: u8,
 }
 
 impl Progress {
+    /// Makes the comparison that is due, if any is.
     #[inline]
-    pub(crate) fn check(&mut self, caller: &Caller<'_>) -> Result {
-        if let Some((case, check)) = &self.due {
-            (self.made, self.due) = (Some((*case, check.run(caller)?)), None);
+    pub(crate) fn compare(&mut self, caller: &Caller<'_>, key: &Key) -> Result {
+        if let Some((id, comparison)) = &self.due {
+            (self.made, self.due) = (Some((*id, comparison.run(caller, key)?)), None);
         }
         Ok(())
     }
 
-    /// The verdict on the oldest event, which is in doubt, or else what to wait for before a check.
+    /// The outcome for the oldest event, or else what to wait for before its comparison.
     #[cold]
-    fn judge(
+    fn outcome(
         &mut self,
-        watcher: &Watcher,
+        owner: &Owner,
         state: &mut State,
-    ) -> core::result::Result<Verdict, Debt> {
+    ) -> core::result::Result<Outcome, PendingWait> {
+        let mut file = state.regions.file(owner.id).or(Err(PendingWait::NONE))?;
         let made = self.made.take();
-        let verdict = made.and_then(|(case, verdict)| state.regions.end_check(case, verdict));
-        if verdict.is_none() && self.checks < MOST_CHECKS {
-            (self.due, self.checks) = (state.regions.begin_check(), self.checks + 1);
-            return Err(self
-                .due
-                .map_or(Debt::NONE, |(_, check)| watcher.debt(state, check.whole)));
+        let outcome = made.and_then(|(id, outcome)| file.end_comparison(id, outcome));
+        if outcome.is_none() && self.comparisons < MOST_COMPARISONS {
+            (self.due, self.comparisons) = (file.begin_comparison(), self.comparisons + 1);
+            let wait = |(_, due): (_, Comparison)| owner.watcher.pending_wait(state, due.whole);
+            return Err(self.due.map_or(PendingWait::NONE, wait));
         }
-        self.checks = 0;
-        Ok(verdict.unwrap_or(Verdict::Unknown))
+        self.comparisons = 0;
+        Ok(outcome.unwrap_or(Outcome::Unknown))
     }
 }
 
 /// What is left to do after [`Owner::deliver`].
 pub(crate) struct Delivered {
-    pub(crate) debt: Debt,
+    pub(crate) wait: PendingWait,
     /// Whether the read should stop here.
     pub(crate) is_over: bool,
 }
 
-pub(crate) const EVENT_SIZE: usize = size_of::<uapi::Event>();
-
+/// It owns the file's place in the watcher.
 pub(crate) struct Owner {
     watcher: Arc<Watcher>,
-    /// Whether the file has ever had a subscription.
-    has_subscribed: bool,
+    pub(crate) id: FileId,
+    has_registered: bool,
     /// What the file and its blocks of regions take of their user's quota.
     charge: Charge,
 }
 
 impl Owner {
-    pub(crate) fn new(watcher: Arc<Watcher>, charge: Charge) -> Self {
-        Self {
+    pub(crate) fn new(
+        watcher: Arc<Watcher>,
+        page: Arc<CounterPage>,
+        charge: Charge,
+    ) -> Result<Self> {
+        Ok(Self {
+            id: watcher.add_file(page)?,
             watcher,
-            has_subscribed: false,
+            has_registered: false,
             charge,
-        }
+        })
     }
 
     /// Grants the supported bits of `wanted`, and tells the caller through `reply`.
     pub(crate) fn exchange_features(&mut self, wanted: u32, mut reply: Writer) -> Result {
-        if self.watcher.lock().are_features_fixed {
+        if self
+            .watcher
+            .lock()
+            .regions
+            .file(self.id)?
+            .data()
+            .are_features_fixed
+        {
             return Err(Error::EINVAL);
         }
         let granted = wanted & FEATURES;
         reply.write(&granted)?;
-        let curious = uapi::FEATURE_CERTAIN | uapi::FEATURE_CAUSE | uapi::FEATURE_SIGNAL;
-        let is_curious = granted & curious != 0;
-        self.watcher.is_curious.store(is_curious, Relaxed);
         let mut state = self.watcher.lock();
-        (state.features, state.are_features_fixed) = (granted, true);
+        state.wants_details |= granted & DETAILS != 0;
+        let mut file = state.regions.file(self.id)?;
+        (file.data().features, file.data().are_features_fixed) = (granted, true);
         Ok(())
     }
 
-    pub(crate) fn register(&mut self, caller: &Caller<'_>, request: &Request) -> Result<Debt> {
-        if !self.has_subscribed {
-            self.subscribe(caller)?;
+    pub(crate) fn register(
+        &mut self,
+        caller: &Caller<'_>,
+        request: &Request,
+        needs_mutex: &NeedsMutex,
+    ) -> Result<PendingWait> {
+        if !self.has_registered {
+            Watcher::subscribe(&self.watcher, caller)?;
+            let mut state = self.watcher.lock();
+            state.regions.activate(self.id, self.watcher.limits())?;
+            state.regions.file(self.id)?.data().are_features_fixed = true;
+            self.has_registered = true;
+            needs_mutex.set(false);
         }
         loop {
             let mut state = self.watcher.lock();
-            state.are_features_fixed = true;
-            self.watcher.set_needs_mutex(false);
-            if let Some(debt) = self.watcher.add(&mut state, request)? {
-                return Ok(debt);
+            if let Some(wait) = self.watcher.add_region(&mut state, self.id, request)? {
+                return Ok(wait);
             }
             drop(state);
             self.grow()?;
@@ -130,36 +174,10 @@ impl Owner {
     }
 
     #[cold]
-    fn subscribe(&mut self, caller: &Caller<'_>) -> Result {
-        loop {
-            match Subscription::new(caller, self.watcher.clone()) {
-                // Stops and task work cannot be blocked. `ERESTARTSYS` would depend on `SA_RESTART`.
-                Err(Error::EINTR) if caller.has_signal() => return Err(Error::ERESTARTNOINTR),
-                // The signal has gone again, so nothing would restart the call for us.
-                Err(Error::EINTR) => sys::reschedule(),
-                result => {
-                    let (made, mut state) = (result?, self.watcher.lock());
-                    (state.subscription, state.is_deaf) = (Some(made), false);
-                    self.has_subscribed = true;
-                    return Ok(());
-                }
-            }
-        }
-    }
-
-    /// The old subscription may have heard starts whose ends it has lost. The new one waits for them.
-    #[cold]
-    fn subscribe_again(&mut self, caller: &Caller<'_>) -> Result {
-        sys::await_notifiers();
-        self.watcher.lock().in_flight.clear(&self.watcher.solo);
-        self.subscribe(caller)
-    }
-
-    #[cold]
     fn grow(&mut self) -> Result {
         let block = Block::new()?;
         self.charge.raise(Block::<Region>::LEN)?;
-        self.watcher.lock().regions.grow(block);
+        self.watcher.lock().regions.file(self.id)?.grow(block);
         Ok(())
     }
 
@@ -167,11 +185,13 @@ impl Owner {
     #[cold]
     pub(crate) fn shrink(&mut self) {
         loop {
-            let swept = self.watcher.lock().regions.sweep();
-            match swept {
-                Swept::Freed(_block) => self.charge.lower(Block::<Region>::LEN),
-                Swept::More => {}
-                Swept::All => return,
+            let mut state = self.watcher.lock();
+            let trimmed = state.regions.file(self.id).map(|mut file| file.trim());
+            drop(state);
+            match trimmed {
+                Ok(Trimmed::Freed(_block)) => self.charge.lower(Block::<Region>::LEN),
+                Ok(Trimmed::More) => {}
+                Ok(Trimmed::All) | Err(_) => return,
             }
             sys::reschedule();
         }
@@ -179,69 +199,69 @@ impl Owner {
 
     /// Returns whether there was such a region.
     pub(crate) fn unregister(&mut self, cookie: u64) -> bool {
-        self.watcher.lock().regions.remove(cookie)
+        self.watcher.lock().regions.remove(self.id, cookie)
     }
 
     /// Copies out the next INVAL, and then the LAST if that is due and fits. What cannot be copied
-    /// stays pending, or owed. If the log or a comparison comes first, it sees to that instead.
+    /// stays pending, or owed. If a scan or a comparison comes first, it sees to that instead.
     ///
     /// REGISTER and UNREGISTER wait for the mutex between the dequeue and the copy.
     #[inline]
     pub(crate) fn deliver(
         &mut self,
-        caller: &Caller<'_>,
         out: &mut Writer,
         progress: &mut Progress,
+        needs_mutex: &NeedsMutex,
     ) -> Result<Delivered> {
-        let not_yet = |debt| Delivered {
-            debt,
+        let not_yet = |wait| Delivered {
+            wait,
             is_over: false,
         };
-        let mut state = self.watcher.lock();
-        state.are_features_fixed = true;
-        let features = state.features;
-        let goal = *progress.goal.get_or_insert(state.regions.log_end());
-        if let Some(note) = state.regions.due_note(goal) {
-            if state.is_deaf {
-                drop(state);
-                return self.subscribe_again(caller).map(|()| not_yet(Debt::NONE));
-            }
-            state.regions.mark_from_log(note);
+        let (watcher, id) = (&*self.watcher, self.id);
+        let mut state = watcher.lock();
+        let regions = &mut state.regions;
+        let goal = *progress.goal.get_or_insert(regions.deferred.needed());
+        if !regions.deferred.is_empty() && regions.scan_if_due(id, goal, watcher.limits()) {
             drop(state);
             sys::reschedule();
             if sys::is_being_killed() {
                 return Err(Error::EINTR);
             }
-            return Ok(not_yet(Debt::NONE));
+            return Ok(not_yet(PendingWait::NONE));
         }
-        let mut verdict = Verdict::Unknown;
-        if state.regions.is_in_doubt() {
-            match progress.judge(&self.watcher, &mut state) {
-                Ok(found) => verdict = found,
-                Err(debt) => return Ok(not_yet(debt)),
+        let mut file = regions.file(id)?;
+        file.data().are_features_fixed = true;
+        let (features, needs_comparison) = (file.data().features, file.needs_comparison());
+        if file.data().expects_deferred && self.has_registered {
+            regions.stop_expecting_deferred(id)?;
+        }
+        let mut outcome = Outcome::Unknown;
+        if needs_comparison {
+            match progress.outcome(self, &mut state) {
+                Ok(found) => outcome = found,
+                Err(wait) => return Ok(not_yet(wait)),
             }
         }
-        let inval = state.regions.pop(verdict);
-        let is_sparse = inval.as_ref().is_some_and(Inval::is_the_last) && state.regions.is_sparse();
+        let inval = state.regions.pop(id, outcome);
         let fits = inval.is_none() || out.len() >= 2 * EVENT_SIZE;
-        let last = if fits {
-            state.regions.take_last()
-        } else {
-            None
-        };
+        let may_end = fits && state.regions.deferred.is_empty();
+        let mut file = state.regions.file(id)?;
+        let is_sparse = inval.as_ref().is_some_and(Inval::ends_region) && file.is_sparse();
+        let last = may_end.then(|| file.take_last()).flatten();
         // Whoever pins a one-shot region's range again must first REGISTER, and waits then.
-        let staying = inval.as_ref().filter(|inval| !inval.is_the_last());
-        let debt = staying.map_or(Debt::NONE, |inval| self.watcher.debt(&state, inval.span));
+        let staying = inval.as_ref().filter(|inval| !inval.ends_region());
+        let wait = staying.map_or(PendingWait::NONE, |it| {
+            watcher.pending_wait(&state, it.span)
+        });
         if inval.is_some() {
-            self.watcher.set_needs_mutex(true);
+            needs_mutex.set(true);
         }
         drop(state);
 
         if let Some(inval) = &inval {
-            let copied = out
-                .write(&inval.event(features))
-                .inspect_err(|_| self.put_back(Some(inval)));
-            self.watcher.set_needs_mutex(false);
+            let copied = out.write(&inval.event(features));
+            let copied = copied.inspect_err(|_| self.put_back(Some(inval)));
+            needs_mutex.set(false);
             copied?;
         }
         if let Some(Err(error)) = last.map(|counter| out.write(&uapi::Event::last(counter))) {
@@ -255,30 +275,22 @@ impl Owner {
             self.shrink();
         }
         Ok(Delivered {
-            debt,
+            wait,
             is_over: inval.is_none() || last.is_some(),
         })
     }
 
     #[cold]
     fn put_back(&self, inval: Option<&Inval>) {
-        let mut state = self.watcher.lock();
-        if let Some(inval) = inval {
-            state.regions.unpop(inval);
+        if let Ok(mut file) = self.watcher.lock().regions.file(self.id) {
+            inval.inspect(|inval| file.unpop(inval));
+            file.data().owe_last();
         }
-        state.regions.owe_last();
-        drop(state);
-        // The file may have looked empty meanwhile.
-        self.watcher.outlet.wake_waiters();
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // The notifier can outlive us, and then lets go of the watcher where nothing may sleep.
-        let mut state = self.watcher.lock();
-        let taken = (state.subscription.take(), state.regions.take_all());
-        drop(state);
-        drop(taken);
+        self.watcher.remove_file(self.id);
     }
 }

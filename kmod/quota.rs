@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each address space and each user holds, over all of their open files.
+//! What each address space and each user holds, over all of their open files. An address space's
+//! entry is also where its files find the [`Watcher`] that they share.
 
 use crate::{
     cpus::Cpus,
-    forest::{Block, Forest},
+    forest::{Block, Table},
     settings::Limits,
-    span::Span,
     sys::{self, Arc, Error, Result, SpinLock},
+    watcher::Watcher,
 };
 
 /// Who is charged.
@@ -28,12 +29,19 @@ impl Holder {
     }
 }
 
+#[derive(Default)]
+struct Held {
+    amount: usize,
+    /// Only an address space has one.
+    watcher: Option<Arc<Watcher>>,
+}
+
 /// The module's one piece of state that all files share.
 pub(crate) struct Quotas {
     pub(crate) limits: Limits,
     pub(crate) cpus: Arc<Cpus>,
-    /// By the key of each holder that has anything. The spans are not used.
-    held: SpinLock<Forest<usize>>,
+    /// By the key of each holder that has anything.
+    held: SpinLock<Table<Held>>,
 }
 
 impl Quotas {
@@ -41,7 +49,7 @@ impl Quotas {
         sys::shared(Self {
             limits,
             cpus: sys::shared(Cpus::new()?)?,
-            held: SpinLock::new(Forest::new())?,
+            held: SpinLock::new(Table::new())?,
         })
     }
 
@@ -57,11 +65,12 @@ impl Quotas {
         };
         loop {
             let mut held = self.held.lock();
-            if let Some(mut entry) = held.get(holder.key()) {
-                *entry.value() = sum(*entry.value())?;
+            if let Some(entry) = held.get(holder.key()) {
+                entry.amount = sum(entry.amount)?;
                 return Ok(());
             }
-            if held.insert(holder.key(), Span::default(), sum(0)?).is_ok() {
+            let (amount, watcher) = (sum(0)?, None);
+            if held.insert(holder.key(), Held { amount, watcher }).is_ok() {
                 return Ok(());
             }
             drop(held);
@@ -72,20 +81,21 @@ impl Quotas {
 
     fn subtract(&self, holder: Holder, amount: usize) {
         let mut held = self.held.lock();
-        let left = held.get(holder.key()).map(|mut entry| {
-            *entry.value() = entry.value().saturating_sub(amount);
-            *entry.value()
-        });
-        if left == Some(0) {
+        let Some(entry) = held.get(holder.key()) else {
+            return;
+        };
+        entry.amount = entry.amount.saturating_sub(amount);
+        if entry.amount == 0 {
+            let watcher = entry.watcher.take();
             held.remove(holder.key());
+            drop(held);
+            watcher.inspect(|watcher| watcher.unsubscribe());
         }
     }
 
     pub(crate) fn held_by(&self, holder: Holder) -> usize {
-        self.held
-            .lock()
-            .get(holder.key())
-            .map_or(0, |mut entry| *entry.value())
+        let mut held = self.held.lock();
+        held.get(holder.key()).map_or(0, |entry| entry.amount)
     }
 }
 
@@ -105,6 +115,20 @@ impl Charge {
             holder,
             amount,
         })
+    }
+
+    /// The watcher of the address space that is charged. Its first file makes it.
+    pub(crate) fn watcher(&self) -> Result<Arc<Watcher>> {
+        let (quotas, mut made) = (&*self.quotas, None);
+        loop {
+            if let Some(entry) = quotas.held.lock().get(self.holder.key()) {
+                entry.watcher = entry.watcher.take().or_else(|| made.take());
+                if let Some(watcher) = &entry.watcher {
+                    return Ok(watcher.clone());
+                }
+            }
+            made = Some(Watcher::new(quotas.limits, quotas.cpus.clone())?);
+        }
     }
 
     pub(crate) fn raise(&mut self, amount: usize) -> Result {

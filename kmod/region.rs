@@ -3,42 +3,45 @@
 //! What a registered range remembers between two reads, and the event that this becomes.
 
 use crate::{
-    blame::Blame,
-    doubt::{Check, Notes, Verdict, Witness},
-    filter::{Reason, Threat, REASON_SHIFT},
+    cause::{Cause, Origin},
+    deferred::Starts,
+    filter::{Reason, Threat},
+    frames::{Comparison, Outcome, Recorder, Snapshot},
     span::Span,
-    sys::Tables,
-    uapi,
+    uapi::{self, EVENT_FLAG_HINT as HINT},
 };
 
 const ONE_SHOT: u8 = uapi::REGISTER_FLAG_ONE_SHOT as u8;
 const CERTAIN: u8 = uapi::REGISTER_FLAG_CERTAIN as u8;
 const SIGNAL: u8 = uapi::REGISTER_FLAG_SIGNAL as u8;
-/// Either asks for the blame.
-const BLAME: u8 = uapi::REGISTER_FLAG_CAUSE as u8 | SIGNAL;
+/// Either asks for the cause.
+const CAUSE: u8 = uapi::REGISTER_FLAG_CAUSE as u8 | SIGNAL;
 
-/// `hint` holds [`Notes`].
-const NOTED: u8 = 1 << 0;
-/// A strike was a [`Threat::ToHugetlb`].
+const REASONS: u32 = Reason::Unmapped as u32 | Reason::Replaced as u32;
+/// `words` holds [`Starts`]. It takes the bit of a flag that an event gets only as it is read.
+const DEFERRED: u32 = uapi::EVENT_FLAG_ENDED;
+
+/// `words` holds a [`Snapshot`].
+const RECORDED: u8 = 1 << 0;
+/// An invalidation was a [`Threat::ToHugetlb`].
 const PROTECTED: u8 = 1 << 1;
-/// The notes do not cover every strike.
+/// The snapshot does not cover every invalidation.
 const INCOMPLETE: u8 = 1 << 2;
-/// There has been no strike since a `read` began to compare them.
-const CHECKING: u8 = 1 << 3;
+/// There has been no invalidation since a `read` began to compare it.
+const COMPARING: u8 = 1 << 3;
 
+/// It is packed to fit beside the id of its group, which saves 8 bytes in each node.
 #[derive(Clone, Copy, Default)]
+#[repr(C, packed(2))]
 pub(crate) struct Region {
-    /// The part that was struck, if `is_exact`.
-    hint: Span,
-    /// Whether there was just one strike since the last read, and we know its place.
-    is_exact: bool,
-    /// [`Reason`] bits of those strikes. None are set in a quiet region.
-    reasons: u8,
-    /// What is known of them, in the four bits above. It counts only in a certain region.
-    doubts: u8,
-    blame: Blame,
     /// The flags that it was registered with.
-    pub(crate) flags: u8,
+    flags: u8,
+    /// The state of its snapshot, in the four bits above. It counts only in a certain region.
+    frames: u8,
+    /// The flags of its next event so far, and [`DEFERRED`]. A quiet region has no reasons.
+    event: u32,
+    /// The first and last address of its hint, or what [`RECORDED`] or [`DEFERRED`] says.
+    words: [usize; 2],
 }
 
 impl Region {
@@ -49,136 +52,152 @@ impl Region {
         }
     }
 
-    /// Blames the calling task for the strike of `part` that it is making, if the region asks for that.
+    /// Adds an invalidation of exactly `part`, and takes no snapshot.
     #[inline]
-    pub(crate) fn accuse(&mut self, tables: Tables<'_>, reason: Reason, part: Span) {
-        if self.flags & BLAME != 0 {
-            self.add_blame(tables, reason, part.first);
+    pub(crate) fn mark(&mut self, reason: Reason, part: Span) {
+        if self.event == 0 {
+            (self.event, self.words) = (HINT | reason as u32, [part.first, part.last]);
+        } else {
+            self.event = (self.event & !HINT) | reason as u32;
+        }
+    }
+
+    /// Adds an invalidation of `part` of `whole` that may leave its pages as they are.
+    ///
+    /// A stack frame of its own would take the notifier past 512 bytes.
+    #[inline(always)]
+    pub(crate) fn mark_and_record(
+        &mut self,
+        whole: Span,
+        part: Span,
+        how: Threat,
+        by: &Recorder<'_>,
+    ) {
+        if self.flags & CERTAIN == 0 || self.event & (Reason::Unmapped as u32 | DEFERRED) != 0 {
+            return self.mark(Reason::Replaced, part);
+        }
+        let mut snapshot = self.snapshot();
+        let state = match how {
+            Threat::ToHugetlb => PROTECTED,
+            Threat::ToFrames if by.record(&mut snapshot, whole, part) => 0,
+            Threat::ToFrames | Threat::Unprovable => INCOMPLETE,
+        };
+        self.words = snapshot.packed();
+        self.frames = (self.frames | state | RECORDED) & !COMPARING;
+        self.event = (self.event & !HINT) | Reason::Replaced as u32;
+    }
+
+    /// Adds invalidations with these [`Reason`] bits, of which nothing else is known.
+    pub(crate) fn mark_without_detail(&mut self, reasons: u32) {
+        self.event = (self.event & (REASONS | DEFERRED)) | reasons | Cause::UNKNOWN.0;
+        self.frames |= INCOMPLETE;
+    }
+
+    /// Adds the cause of the invalidation that has just marked `part`, if the region asks for that.
+    #[inline]
+    pub(crate) fn note_cause(&mut self, origin: Origin<'_>, part: Span) {
+        if self.flags & CAUSE != 0 {
+            self.add_cause(origin, part.first);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn add_blame(&mut self, tables: Tables<'_>, reason: Reason, address: usize) {
-        let next = Blame::of(tables, reason, address, self.flags & SIGNAL != 0);
-        self.blame = self.blame.and(next);
+    fn add_cause(&mut self, origin: Origin<'_>, address: usize) {
+        let next = Cause::of(origin, address, self.flags & SIGNAL != 0);
+        self.event = (self.event & !Cause::BITS) | Cause(self.event & Cause::BITS).and(next).0;
     }
 
-    /// Adds a strike of exactly `part`, and takes no notes.
+    /// Stores deferred invalidations that overlap it, in place of its hint or its snapshot.
+    pub(crate) fn defer(&mut self, starts: Starts) {
+        let all = self.take_deferred().min(starts);
+        self.words = [all.unmapped, all.replaced];
+        (self.event, self.frames) = ((self.event & !HINT) | DEFERRED, INCOMPLETE);
+    }
+
     #[inline]
-    pub(crate) fn strike(&mut self, reason: Reason, part: Span) {
-        self.is_exact = self.reasons == 0;
-        if self.is_exact {
-            self.hint = part;
+    pub(crate) fn has_deferred(&self) -> bool {
+        self.event & DEFERRED != 0
+    }
+
+    pub(crate) fn take_deferred(&mut self) -> Starts {
+        if !self.has_deferred() {
+            return Starts::NONE;
         }
-        self.reasons |= reason as u8;
+        self.event &= !DEFERRED;
+        let [unmapped, replaced] = self.words;
+        Starts { unmapped, replaced }
     }
 
-    /// Adds a strike of `part` of `whole` that may leave its pages as they are.
-    #[inline]
-    pub(crate) fn threaten(&mut self, whole: Span, part: Span, how: Threat, by: &mut Witness<'_>) {
-        if self.flags & CERTAIN == 0 || self.reasons & Reason::Unmapped as u8 != 0 {
-            return self.strike(Reason::Replaced, part);
-        }
-        self.take_notes(whole, part, how, by);
-    }
-
-    /// A frame of its own would take the notifier's stack past 512 bytes.
-    #[inline(always)]
-    fn take_notes(&mut self, whole: Span, part: Span, how: Threat, witness: &mut Witness<'_>) {
-        let mut notes = self.notes();
-        let doubts = match how {
-            Threat::ToHugetlb => PROTECTED,
-            Threat::ToFrames if witness.note(&mut notes, whole, part) => 0,
-            Threat::ToFrames | Threat::Unprovable => INCOMPLETE,
-        };
-        (self.hint, self.is_exact) = (notes.packed(), false);
-        self.doubts = (self.doubts | doubts | NOTED) & !CHECKING;
-        self.reasons |= Reason::Replaced as u8;
-    }
-
-    fn notes(&self) -> Notes {
-        if self.doubts & NOTED == 0 {
-            return Notes::default();
-        }
-        Notes::unpacked(self.hint)
-    }
-
-    /// Adds strikes with these reasons, of which nothing else is known.
-    pub(crate) fn strike_somewhere(&mut self, reasons: u8) {
-        self.is_exact = false;
-        self.reasons |= reasons;
-        self.doubts |= INCOMPLETE;
-        self.blame = Blame::UNKNOWN;
-    }
-
-    /// Adds the strikes of an event that was taken, and could not be delivered.
+    /// Adds the invalidations of an event that was taken, and could not be delivered.
     pub(crate) fn restore(&mut self, taken: &Inval) {
-        // A one-shot region heard of no strikes while it was away.
-        let was_exact = taken.findings & uapi::EVENT_FLAG_HINT != 0;
-        let is_exact = self.reasons == 0 && was_exact && taken.flags & ONE_SHOT == 0;
-        *self = Self {
-            hint: taken.hint,
-            is_exact,
-            reasons: self.reasons | taken.reasons,
-            doubts: INCOMPLETE,
-            blame: Blame::UNKNOWN,
-            flags: self.flags,
-        };
+        // A one-shot region heard of no invalidations while it was away.
+        let has_hint = self.event == 0 && taken.event & HINT != 0 && taken.flags & ONE_SHOT == 0;
+        self.frames = 0;
+        self.mark_without_detail(taken.event & REASONS);
+        if has_hint {
+            (self.event, self.words) = (self.event | HINT, [taken.hint.first, taken.hint.last]);
+        }
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        if self.frames & RECORDED == 0 {
+            return Snapshot::default();
+        }
+        Snapshot::unpacked(self.words)
     }
 
     /// Whether its event must wait for a comparison.
     #[inline]
-    pub(crate) fn is_in_doubt(&self) -> bool {
-        self.doubts & NOTED != 0 && self.reasons == Reason::Replaced as u8
+    pub(crate) fn needs_comparison(&self) -> bool {
+        self.frames & RECORDED != 0 && self.event & REASONS == Reason::Replaced as u32
     }
 
-    pub(crate) fn begin_check(&mut self, whole: Span) -> Check {
-        self.doubts |= CHECKING;
-        Check {
+    pub(crate) fn begin_comparison(&mut self, whole: Span) -> Comparison {
+        self.frames |= COMPARING;
+        Comparison {
             whole,
-            notes: self.notes(),
-            was_protected: self.doubts & PROTECTED != 0,
+            snapshot: self.snapshot(),
+            was_protected: self.frames & PROTECTED != 0,
         }
     }
 
-    /// What `verdict` means for the region, unless it has been struck since that check began.
-    pub(crate) fn end_check(&self, verdict: Verdict) -> Option<Verdict> {
-        let is_void = verdict == Verdict::Same && self.doubts & INCOMPLETE != 0;
-        (self.doubts & CHECKING != 0).then_some(if is_void { Verdict::Unknown } else { verdict })
+    /// What `outcome` means for the region, unless it has been invalidated since the comparison began.
+    pub(crate) fn end_comparison(&self, outcome: Outcome) -> Option<Outcome> {
+        let is_void = outcome == Outcome::Same && self.frames & INCOMPLETE != 0;
+        (self.frames & COMPARING != 0).then_some(if is_void { Outcome::Unknown } else { outcome })
     }
 
     /// Takes its event, and leaves it quiet.
     #[inline]
-    pub(crate) fn take(&mut self, cookie: u64, span: Span, verdict: Verdict) -> Inval {
-        let (hint, mut findings) = if self.is_exact {
-            (self.hint, uapi::EVENT_FLAG_HINT)
+    pub(crate) fn take(&mut self, cookie: u64, span: Span, outcome: Outcome) -> Inval {
+        let (flags, mut event, [first, last]) = (self.flags, self.event & !DEFERRED, self.words);
+        let hint = if event & HINT != 0 {
+            Span { first, last }
         } else {
-            (span, 0)
+            span
         };
-        if self.flags & ONE_SHOT != 0 && verdict != Verdict::Same {
-            findings |= uapi::EVENT_FLAG_ENDED;
+        if flags & ONE_SHOT != 0 && outcome != Outcome::Same {
+            event |= uapi::EVENT_FLAG_ENDED;
         }
-        if self.flags & CERTAIN != 0 {
-            let is_gone = self.reasons & Reason::Unmapped as u8 != 0;
-            findings |= match verdict {
-                Verdict::Same => uapi::EVENT_FLAG_KEPT,
-                Verdict::Changed => uapi::EVENT_FLAG_CHANGED,
-                _ if is_gone && self.doubts & INCOMPLETE == 0 => uapi::EVENT_FLAG_CHANGED,
-                Verdict::Unknown => 0,
+        if flags & CERTAIN != 0 {
+            let is_gone = event & Reason::Unmapped as u32 != 0 && self.frames & INCOMPLETE == 0;
+            event |= match outcome {
+                Outcome::Same => uapi::EVENT_FLAG_KEPT,
+                Outcome::Changed => uapi::EVENT_FLAG_CHANGED,
+                Outcome::Unknown if is_gone => uapi::EVENT_FLAG_CHANGED,
+                Outcome::Unknown => 0,
             };
         }
-        if self.flags & BLAME != 0 {
-            findings |= core::mem::take(&mut self.blame).0;
+        if flags & CAUSE == 0 {
+            event &= !Cause::BITS;
         }
-        let (reasons, flags) = (self.reasons, self.flags);
-        (self.reasons, self.doubts) = (0, 0);
+        (self.event, self.frames) = (self.event & DEFERRED, 0);
         Inval {
             cookie,
             span,
             hint,
-            findings,
-            reasons,
+            event,
             flags,
         }
     }
@@ -190,9 +209,8 @@ pub(crate) struct Inval {
     /// The whole region.
     pub(crate) span: Span,
     hint: Span,
-    /// The event's flags, but for its reasons.
-    findings: u32,
-    reasons: u8,
+    /// The event's flags.
+    event: u32,
     /// The region's flags.
     pub(crate) flags: u8,
 }
@@ -200,19 +218,16 @@ pub(crate) struct Inval {
 impl Inval {
     /// Whether the region leaves with it.
     #[inline]
-    pub(crate) fn is_the_last(&self) -> bool {
-        self.findings & uapi::EVENT_FLAG_ENDED != 0
+    pub(crate) fn ends_region(&self) -> bool {
+        self.event & uapi::EVENT_FLAG_ENDED != 0
     }
 
     #[inline]
     pub(crate) fn event(&self, features: u32) -> uapi::Event {
-        let mut flags = self.findings;
-        if features & uapi::FEATURE_REASONS != 0 {
-            flags |= u32::from(self.reasons) << REASON_SHIFT;
-        }
+        let has_reasons = features & uapi::FEATURE_REASONS != 0;
         uapi::Event {
             kind: uapi::EVENT_TYPE_INVAL,
-            flags,
+            flags: self.event & if has_reasons { !0 } else { !REASONS },
             hint_start: self.hint.first as u64,
             hint_end: self.hint.end() as u64,
             user_cookie_counter: self.cookie,

@@ -1,261 +1,172 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Every region of one open file, the queue of the pending ones, and the counter.
-//!
-//! A strike runs in whatever task is changing the pages, which may be reclaim or another user's
-//! process. So it marks only a bounded number of regions, and notes the rest in the [`Log`]. The
-//! owner's `read` marks those, a bounded number for each hold of the spinlock.
+//! The regions of all of one address space's files, and each file's queue of pending ones.
 
 use crate::{
-    doubt::{Check, Verdict},
+    deferred::{Deferred, ScanNumber},
+    file_state::FileState,
     filter::Reason,
-    forest::{Block, Forest, Found, Refusal, Scratch, Swept},
-    log::{Log, Note, Position},
+    forest::{Forest, GroupId, GroupMut},
+    frames::{Comparison, Outcome},
     region::{Inval, Region},
     settings::Limits,
     span::Span,
-    sys::{Outlet, Result},
+    sys::{Error, Result},
 };
 
-/// What one invalidation did.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Missed,
-    /// It struck only regions that were pending already, or that the log is yet to be searched for.
-    Merged,
-    /// It made more of them pending.
-    Queued,
-    /// It did that to a file that had nothing to read.
-    Readable,
-}
+/// Names an open file among those of its address space.
+pub(crate) type FileId = GroupId;
 
-/// Names one [`Check`].
+/// One file's regions and state.
+pub(crate) type FileRegions<'a> = GroupMut<'a, Region, FileState>;
+
+/// Names one [`Comparison`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Case {
+pub(crate) struct ComparisonId {
     cookie: u64,
     serial: u64,
 }
 
 pub(crate) struct Regions {
-    forest: Forest<Region>,
-    scratch: Scratch,
-    log: Log,
-    limits: Limits,
-    counter: u64,
-    /// Whether the counter has moved since the last LAST that was handed out.
-    owes_last: bool,
-    /// How many checks have begun. Only the latest counts.
-    checks: u64,
+    pub(crate) forest: Forest<Region, FileState>,
+    pub(crate) deferred: Deferred,
+    /// Whether every file has [`FileState::expects_deferred`], which saves a look at each.
+    all_expect_deferred: bool,
 }
 
 impl Regions {
-    pub(crate) fn new(limits: Limits) -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self {
-            forest: Forest::new(),
-            scratch: Scratch::new()?,
-            log: Log::new(limits.notes)?,
-            limits,
-            counter: 0,
-            owes_last: false,
-            checks: 0,
+            forest: Forest::new()?,
+            deferred: Deferred::default(),
+            all_expect_deferred: true,
         })
     }
 
-    /// Whether most of its memory is unused, so that [`Self::sweep`] is due.
+    /// It fails only for a file that has been closed, which can make no call.
     #[inline]
-    pub(crate) fn is_sparse(&self) -> bool {
-        self.forest.is_sparse()
-    }
-
-    pub(crate) fn sweep(&mut self) -> Swept<Region> {
-        self.forest.sweep()
-    }
-
-    pub(crate) fn grow(&mut self, block: Block<Region>) {
-        self.forest.grow(block);
-    }
-
-    pub(crate) fn is_full(&self) -> bool {
-        self.len() >= self.limits.regions
-    }
-
-    #[cold]
-    pub(crate) fn contains(&mut self, cookie: u64) -> bool {
-        self.forest.get(cookie).is_some()
-    }
-
-    #[inline(always)]
-    pub(crate) fn insert(
-        &mut self,
-        cookie: u64,
-        span: Span,
-        flags: u8,
-    ) -> core::result::Result<(), Refusal> {
-        self.forest.insert(cookie, span, Region::quiet(flags))
+    pub(crate) fn file(&mut self, id: FileId) -> Result<FileRegions<'_>> {
+        self.forest.group(id).ok_or(Error::EBADF)
     }
 
     /// Removes a region, with its pending event. Returns whether there was one.
     #[inline]
-    pub(crate) fn remove(&mut self, cookie: u64) -> bool {
-        self.forest.remove(cookie)
-    }
-
-    /// Takes all the regions out, for the caller to free outside the lock.
-    pub(crate) fn take_all(&mut self) -> Forest<Region> {
-        core::mem::replace(&mut self.forest, Forest::new())
-    }
-
-    /// Sees to it that every region that overlaps `span` gets an event, and publishes the counter.
-    /// It shows at most `most` of them to `mark`.
-    #[inline(always)]
-    pub(crate) fn strike(
-        &mut self,
-        span: Span,
-        reason: Reason,
-        most: usize,
-        outlet: &Outlet,
-        mark: impl FnMut(Span, &mut Region),
-    ) -> Outcome {
-        let scratch = &mut self.scratch;
-        match self.forest.queue_overlaps(span, most, scratch, mark) {
-            Found::None => Outcome::Missed,
-            Found::All { queued: 0 } => Outcome::Merged,
-            Found::All { queued } => self.advance(queued, outlet),
-            Found::TooMany { queued } => self.note(span, reason as u8, queued, outlet),
+    pub(crate) fn remove(&mut self, id: FileId, cookie: u64) -> bool {
+        let Some(mut file) = self.forest.group(id) else {
+            return false;
+        };
+        let removed = file.remove(cookie, |mut entry| {
+            let has_deferred = entry.value().has_deferred();
+            has_deferred.then(|| (entry.value().take_deferred(), entry.rank()))
+        });
+        if let Some(Some((starts, rank))) = removed {
+            starts.store_below(rank, &mut self.forest);
         }
+        removed.is_some()
     }
 
-    pub(crate) fn strike_everything(&mut self, outlet: &Outlet) -> Outcome {
-        let (first, last) = (0, usize::MAX - 1);
-        let reasons = Reason::Unmapped as u8 | Reason::Replaced as u8;
-        self.note(Span { first, last }, reasons, 1, outlet)
-    }
-
+    /// Leaves an invalidation to the owner's `read`. We do not know whose regions it overlaps, so
+    /// every file's counter moves.
     #[cold]
-    fn note(&mut self, span: Span, reasons: u8, queued: usize, outlet: &Outlet) -> Outcome {
-        let is_news = queued > 0 || self.log.oldest().is_none();
-        self.log.push(Note { span, reasons });
-        // The ABI promises a gain of at least one for each event, so that a client can bound its
-        // drain by the counter. A note can stand for every region of the file.
-        match self.advance(self.limits.regions, outlet) {
-            Outcome::Queued if !is_news => Outcome::Merged,
-            outcome => outcome,
+    #[inline(never)]
+    pub(crate) fn defer(&mut self, span: Span, reason: Reason, limits: &Limits) {
+        self.deferred.add(&mut self.forest, span, reason);
+        if !core::mem::replace(&mut self.all_expect_deferred, true) {
+            self.forest.for_each_group(|file| {
+                if !file.expects_deferred {
+                    file.announce_deferred(limits.regions);
+                }
+            });
         }
     }
 
-    #[inline]
-    fn advance(&mut self, events: usize, outlet: &Outlet) -> Outcome {
-        self.counter = self.counter.wrapping_add(events as u64);
-        outlet.publish(self.counter);
-        if core::mem::replace(&mut self.owes_last, true) {
-            return Outcome::Queued;
-        }
-        Outcome::Readable
-    }
-
-    pub(crate) fn is_log_full(&self) -> bool {
-        self.log.is_full()
-    }
-
-    /// What a `read` that starts now must finish of the log.
-    #[inline]
-    pub(crate) fn log_end(&self) -> Position {
-        self.log.end()
-    }
-
-    /// The note to work on, if the log has not reached `goal` or if nothing else is pending. Later
-    /// notes can wait, or a flood of them would starve the reader.
-    #[inline]
-    pub(crate) fn due_note(&self, goal: Position) -> Option<Note> {
-        let is_due = |_: &Note| !self.log.has_reached(goal) || self.pending() == 0;
-        self.log.oldest().filter(is_due)
-    }
-
-    /// Does one hold's worth of the oldest note.
+    /// Has the next deferred invalidation move this file's counter.
     #[cold]
-    pub(crate) fn mark_from_log(&mut self, Note { span, reasons }: Note) {
-        for _ in 0..self.limits.log_marks {
-            let Some(mut entry) = self.forest.first_from(span, self.log.cursor) else {
-                return self.log.finish_oldest();
-            };
-            entry.value().strike_somewhere(reasons);
-            entry.push_back();
-            self.log.cursor = entry.rank().next();
+    pub(crate) fn stop_expecting_deferred(&mut self, id: FileId) -> Result {
+        self.all_expect_deferred = false;
+        self.file(id)?.data().expects_deferred = false;
+        Ok(())
+    }
+
+    /// Prepares a file for its first region, to which a scan may soon give an event.
+    pub(crate) fn activate(&mut self, id: FileId, limits: &Limits) -> Result {
+        if self.deferred.is_empty() {
+            return self.stop_expecting_deferred(id);
         }
+        self.file(id)?.data().announce_deferred(limits.regions);
+        Ok(())
     }
 
-    /// Whether the oldest event must wait for a comparison.
-    #[inline]
-    pub(crate) fn is_in_doubt(&mut self) -> bool {
-        let front = self.forest.front();
-        front.is_some_and(|mut entry| entry.value().is_in_doubt())
-    }
-
-    pub(crate) fn begin_check(&mut self) -> Option<(Case, Check)> {
-        let mut entry = self.forest.front()?;
-        self.checks = self.checks.wrapping_add(1);
-        let (cookie, serial, whole) = (entry.key(), self.checks, entry.span());
-        Some((Case { cookie, serial }, entry.value().begin_check(whole)))
-    }
-
-    /// What a check's verdict means for the oldest event, if it still applies to that.
-    pub(crate) fn end_check(&mut self, case: Case, verdict: Verdict) -> Option<Verdict> {
-        let mut entry = self.forest.front()?;
-        let (cookie, serial) = (entry.key(), self.checks);
-        (case == Case { cookie, serial }).then(|| entry.value().end_check(verdict))?
+    /// Does one hold's worth of scanning, if the scans have not reached `goal` or if the file has
+    /// nothing else to hand out. Later scans can wait, or a flood of them would starve the reader.
+    /// Returns whether it did.
+    #[cold]
+    pub(crate) fn scan_if_due(&mut self, id: FileId, goal: ScanNumber, limits: &Limits) -> bool {
+        let is_idle = self.file(id).is_ok_and(|file| file.queued() == 0);
+        let is_due = is_idle || !self.deferred.has_finished(goal);
+        if is_due {
+            self.deferred.scan(&mut self.forest, limits.searches);
+        }
+        is_due
     }
 
     /// Takes the oldest event, which leaves its region quiet, or ends it.
     #[inline]
-    pub(crate) fn pop(&mut self, verdict: Verdict) -> Option<Inval> {
-        let mut entry = self.forest.pop_front()?;
+    pub(crate) fn pop(&mut self, id: FileId, outcome: Outcome) -> Option<Inval> {
+        let mut file = self.forest.group(id)?;
+        let mut entry = file.pop_front()?;
         let (cookie, span) = (entry.key(), entry.span());
-        let inval = entry.value().take(cookie, span, verdict);
-        if inval.is_the_last() {
-            self.remove(inval.cookie);
+        let inval = entry.value().take(cookie, span, outcome);
+        if inval.ends_region() {
+            self.remove(id, cookie);
         }
         Some(inval)
     }
+}
 
-    /// Puts back an event that could not be delivered, merged with any newer strike. The caller must
-    /// have kept REGISTER and UNREGISTER away since [`Self::pop`].
+impl FileRegions<'_> {
+    /// Whether the oldest event must wait for a comparison.
+    #[inline]
+    pub(crate) fn needs_comparison(&mut self) -> bool {
+        let front = self.front();
+        front.is_some_and(|mut entry| entry.value().needs_comparison())
+    }
+
+    pub(crate) fn begin_comparison(&mut self) -> Option<(ComparisonId, Comparison)> {
+        let serial = self.data().comparisons.wrapping_add(1);
+        self.data().comparisons = serial;
+        let mut entry = self.front()?;
+        let (cookie, whole) = (entry.key(), entry.span());
+        let id = ComparisonId { cookie, serial };
+        Some((id, entry.value().begin_comparison(whole)))
+    }
+
+    /// What a comparison's outcome means for the oldest event, if it still applies to that.
+    pub(crate) fn end_comparison(&mut self, id: ComparisonId, outcome: Outcome) -> Option<Outcome> {
+        let serial = self.data().comparisons;
+        let mut entry = self.front()?;
+        let cookie = entry.key();
+        (id == ComparisonId { cookie, serial }).then(|| entry.value().end_comparison(outcome))?
+    }
+
+    /// Puts back an event that could not be delivered, merged with any newer invalidation. The caller
+    /// must have kept REGISTER and UNREGISTER away since [`Regions::pop`].
     pub(crate) fn unpop(&mut self, inval: &Inval) {
-        if inval.is_the_last() {
+        if inval.ends_region() {
             // Its cookie and its node are both still free.
-            let _ = self.insert(inval.cookie, inval.span, inval.flags);
+            let _ = self.insert(inval.cookie, inval.span, Region::quiet(inval.flags));
         }
-        if let Some(mut entry) = self.forest.get(inval.cookie) {
+        if let Some(mut entry) = self.get(inval.cookie) {
             entry.value().restore(inval);
             entry.move_to_front();
         }
     }
 
-    /// Takes the counter for a LAST, if nothing is left to report and one is owed.
+    /// Takes the counter for a LAST, if the queue is empty and one is owed. No invalidation may be
+    /// deferred.
     #[inline]
     pub(crate) fn take_last(&mut self) -> Option<u64> {
-        let is_empty = self.pending() == 0 && self.log.oldest().is_none();
-        (is_empty && core::mem::take(&mut self.owes_last)).then_some(self.counter)
-    }
-
-    /// Owes a LAST again, after a read that could not copy out what it took.
-    pub(crate) fn owe_last(&mut self) {
-        self.owes_last = true;
-    }
-
-    /// Whatever is pending has a LAST owed behind it.
-    pub(crate) fn is_readable(&self) -> bool {
-        self.owes_last
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.forest.len()
-    }
-
-    pub(crate) fn pending(&self) -> usize {
-        self.forest.queued()
-    }
-
-    pub(crate) fn counter(&self) -> u64 {
-        self.counter
+        let is_due = self.queued() == 0 && core::mem::take(&mut self.data().owes_last);
+        is_due.then(|| self.data().counter())
     }
 }

@@ -2,6 +2,7 @@
 
 //! The module's parameters, and the limits that follow from them.
 
+use crate::forest::GroupId;
 use core::ffi::CStr;
 
 /// What the administrator chose when loading the module.
@@ -20,25 +21,23 @@ pub(crate) struct Settings {
 pub(crate) struct Limits {
     /// For each open file.
     pub(crate) regions: usize,
+    /// For each address space, as is the next.
     pub(crate) in_flight_slots: usize,
-    /// For each address space.
     pub(crate) files: usize,
     /// For each user, over all of their files.
     pub(crate) user_regions: usize,
-    /// How many regions an invalidation marks by itself.
-    pub(crate) strike_marks: usize,
-    /// How many a `read` marks from the log, for each hold of the spinlock. Each takes a search.
-    pub(crate) log_marks: usize,
-    /// The size of each file's log.
-    pub(crate) notes: usize,
-    /// How many pages' frames an invalidation notes for one file.
-    pub(crate) noted_pages: usize,
-    /// How many regions a CPU marks for other processes during one tick, or as much other work.
-    pub(crate) foreign_work: usize,
-    /// How many it marks for each file even after that.
+    /// The most regions that one invalidation marks by itself.
+    pub(crate) most_marks: usize,
+    /// How many of those it marks without paying from a budget.
     pub(crate) free_marks: usize,
-    /// How many of an address space's files stay subscribed even after that.
-    pub(crate) free_files: usize,
+    /// The most pages whose frames one invalidation records.
+    pub(crate) most_pages: usize,
+    /// How many of those it records without paying.
+    pub(crate) free_pages: usize,
+    /// The size of each budget, in marks.
+    pub(crate) budget: usize,
+    /// How many regions `read` or `close` searches for, in each hold of the spinlock.
+    pub(crate) searches: usize,
 }
 
 /// What a region takes of the kernel's memory, rounded up.
@@ -47,6 +46,9 @@ pub(crate) const REGION_BYTES: usize = 128;
 impl Settings {
     /// Says why the module must not load with these values.
     pub(crate) fn objection(self) -> Option<&'static CStr> {
+        if self.max_files > 1 << GroupId::BITS {
+            return Some(c"max_files must be at most 65536");
+        }
         (self.in_flight_slots > 1024).then_some(c"in_flight_slots must be at most 1024")
     }
 
@@ -59,14 +61,14 @@ impl Settings {
                 0 => node_memory / 8 / REGION_BYTES,
                 chosen => chosen as usize,
             },
-            // These two keep a hold under 200,000 instructions on x86-64.
-            strike_marks: 1024,
-            log_marks: 24,
-            notes: 8,
-            noted_pages: 4096,
-            foreign_work: 2000,
+            // These keep a hold of the spinlock under 200,000 instructions on x86-64.
+            most_marks: 1024,
             free_marks: 4,
-            free_files: 24,
+            most_pages: 4096,
+            // A split at each end of a buffer.
+            free_pages: 1100,
+            budget: 4096,
+            searches: 16,
         }
     }
 }

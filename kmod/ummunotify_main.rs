@@ -8,7 +8,8 @@
 //!
 //! Lock order, outermost first:
 //!
-//! 1. [`file::OpenFile`]'s mutex, which orders the calls that may sleep.
+//! 1. [`file::OpenFile`]'s mutex, which orders the calls that may sleep, and then the mutex under
+//!    which a [`watcher::Watcher`] subscribes.
 //! 2. The kernel's `mmap_lock`, VMA and reverse-map locks.
 //! 3. [`watcher::Watcher`]'s spinlock, over everything that the notifier touches, or else
 //!    that of [`quota::Quotas`].
@@ -16,15 +17,18 @@
 #![deny(unsafe_code)]
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 
-pub(crate) mod blame;
+pub(crate) mod budget;
+pub(crate) mod cause;
+pub(crate) mod counts;
 pub(crate) mod cpus;
-pub(crate) mod doubt;
+pub(crate) mod deferred;
 pub(crate) mod file;
+pub(crate) mod file_state;
 pub(crate) mod filter;
 #[allow(unsafe_code)]
 pub(crate) mod forest;
+pub(crate) mod frames;
 pub(crate) mod in_flight;
-pub(crate) mod log;
 pub(crate) mod notifier;
 pub(crate) mod owner;
 pub(crate) mod page_ids;
@@ -36,7 +40,6 @@ pub(crate) mod settings;
 pub(crate) mod span;
 #[allow(unsafe_code)]
 pub(crate) mod sys;
-pub(crate) mod tally;
 #[allow(dead_code, unreachable_pub)] // Some of its values are for C alone.
 #[path = "../uapi/src/abi.rs"]
 pub(crate) mod uapi;

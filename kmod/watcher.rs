@@ -1,30 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The half of an open file that its owner and the MMU notifier share. The file has one, which the
-//! notifier can keep for a moment after the file has closed.
+//! What all of an address space's files share with its one MMU notifier.
+//!
+//! With a notifier for each file, a process could multiply the cost of other users' calls by opening
+//! many. The notifier can keep the watcher for a moment after the last file has closed.
 
 use crate::{
-    cpus::{Cpus, Meter},
-    forest::Refusal,
+    budget::{Budget, Budgets},
+    counts::Count,
+    cpus::Cpus,
+    file_state::FileState,
+    forest::{Group, Refusal},
     in_flight::{InFlight, Slot, Solo, Ticket},
-    regions::Regions,
+    region::Region,
+    regions::{FileId, Regions},
     request::Request,
     settings::Limits,
     span::Span,
     sys::{
-        self, Arc, Error, Outlet, Result, Sleep, Slice, SpinGuard, SpinLock, Subscription,
-        WaitQueue,
+        self, Arc, Caller, CounterPage, Error, Key, Mutex, Result, Sleep, Slice, SpinGuard,
+        SpinLock, Subscription, WaitQueue,
     },
-    tally::{Tallies, Tally},
-    uapi,
 };
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::AtomicU64;
 
-/// Invalidations that the caller must wait out, after it has dropped the mutex.
+/// Invalidations that the caller must wait for, after it has dropped its locks.
 #[must_use]
-pub(crate) struct Debt(Option<(Span, Ticket)>);
+pub(crate) struct PendingWait(Option<(Span, Ticket)>);
 
-impl Debt {
+impl PendingWait {
     pub(crate) const NONE: Self = Self(None);
 }
 
@@ -33,67 +37,44 @@ pub(crate) struct State {
     pub(crate) regions: Regions,
     pub(crate) in_flight: InFlight<Slice<Slot>>,
     /// Made at the first REGISTER: `open` runs under a mutex that all misc devices share.
-    pub(crate) subscription: Option<Subscription>,
-    /// Whether the notifier has ended that. The log then has a note that covers every region, which
-    /// nobody may work on until there is a new subscription.
-    pub(crate) is_deaf: bool,
-    pub(crate) features: u32,
-    /// Set by an exchange, a REGISTER or a `read`, which hold the mutex for that.
-    pub(crate) are_features_fixed: bool,
-    /// How many of the file's descriptors have been closed, with [`uapi::FEATURE_CLOSES`].
-    closes: u64,
+    subscription: Option<Subscription>,
+    /// Whether any file has been granted a feature that needs snapshots or causes.
+    pub(crate) wants_details: bool,
 }
 
 pub(crate) struct Watcher {
     state: SpinLock<State>,
+    /// Held by the file that is making the subscription.
+    subscribing: Mutex<()>,
     pub(crate) solo: Solo,
-    pub(crate) limits: Limits,
-    /// Whether its address space had [`Limits::free_files`] others when it was opened.
-    pub(crate) is_surplus: bool,
-    /// Whether REGISTER and UNREGISTER must take the mutex. They must until the file has its
-    /// subscription, and while a `read` has an event out that it may have to put back.
-    needs_mutex: AtomicBool,
-    /// Whether its regions may ask for notes or for blame. That is settled before it subscribes.
-    pub(crate) is_curious: AtomicBool,
-    pub(crate) outlet: Arc<Outlet>,
     /// Woken when an invalidation ends.
     pub(crate) ended: WaitQueue,
-    pub(crate) tallies: Tallies,
-    pub(crate) cpus: Arc<Cpus>,
-    /// How often other processes' own calls have come to it on a CPU that was over its budget.
-    pub(crate) late_calls: Meter,
-    /// The CPU that opened it.
+    pub(crate) budgets: Budgets,
+    /// For the digests of its frames.
+    pub(crate) key: Key,
+    /// How many invalidations have been filtered out.
+    pub(crate) filtered: AtomicU64,
+    /// The CPU that made it.
     home: usize,
 }
 
 impl Watcher {
-    pub(crate) fn new(
-        outlet: Arc<Outlet>,
-        limits: Limits,
-        is_surplus: bool,
-        cpus: Arc<Cpus>,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn new(limits: Limits, cpus: Arc<Cpus>) -> Result<Arc<Self>> {
         let state = SpinLock::new(State {
-            regions: Regions::new(limits)?,
+            regions: Regions::new()?,
             in_flight: InFlight::new(sys::defaults(limits.in_flight_slots)?),
             subscription: None,
-            is_deaf: false,
-            features: 0,
-            are_features_fixed: false,
-            closes: 0,
+            wants_details: false,
         })?;
+        let own = Budget::default();
         sys::shared(Self {
             state,
+            subscribing: Mutex::new(())?,
             solo: Solo::new(),
-            limits,
-            is_surplus,
-            needs_mutex: AtomicBool::new(true),
-            is_curious: AtomicBool::new(false),
-            outlet,
             ended: WaitQueue::new()?,
-            tallies: Tallies::default(),
-            cpus,
-            late_calls: Meter::default(),
+            budgets: Budgets { limits, cpus, own },
+            key: Key::random(),
+            filtered: AtomicU64::new(0),
             home: sys::this_cpu(),
         })
     }
@@ -103,32 +84,90 @@ impl Watcher {
         self.state.lock()
     }
 
-    /// Takes the spinlock for a change to the regions, unless that needs the mutex first.
-    #[inline(always)]
-    pub(crate) fn lock_without_mutex(&self) -> Option<SpinGuard<'_, State>> {
-        let state = self.lock();
-        (!self.needs_mutex.load(Ordering::Acquire)).then_some(state)
-    }
-
-    /// Only for the mutex's holder, who must also hold the spinlock to turn it on.
     #[inline]
-    pub(crate) fn set_needs_mutex(&self, on: bool) {
-        self.needs_mutex.store(on, Ordering::Release);
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.budgets.limits
     }
 
-    /// Adds a region. If there is no node for it, this changes nothing and returns `None`.
-    #[inline(always)]
-    pub(crate) fn add(&self, state: &mut State, request: &Request) -> Result<Option<Debt>> {
-        let (span, flags) = request.check(state.features)?;
-        let regions = &mut state.regions;
-        if let Some(old_cookie) = request.old_cookie {
-            regions.remove(old_cookie);
+    pub(crate) fn add_file(&self, page: Arc<CounterPage>) -> Result<FileId> {
+        let mut file = Some(Group::new(FileState::new(page))?);
+        loop {
+            let mut state = self.lock();
+            if let Some(id) = state.regions.forest.add_group(&mut file) {
+                return Ok(id);
+            }
+            let room = state.regions.forest.room_for_groups();
+            drop(state);
+            let larger = sys::defaults(room.saturating_mul(2))?;
+            self.lock().regions.forest.move_groups(larger);
         }
-        if regions.is_full() && !regions.contains(request.cookie) {
+    }
+
+    /// If other files have regions too, it takes this one's out of the tree a few at a time.
+    pub(crate) fn remove_file(&self, id: FileId) {
+        loop {
+            let mut state = self.lock();
+            let regions = &mut state.regions;
+            for _ in 0..self.limits().searches {
+                let any = regions
+                    .forest
+                    .group(id)
+                    .and_then(|mut it| Some(it.any()?.key()));
+                any.map(|cookie| regions.remove(id, cookie));
+            }
+            if let Some(file) = regions.forest.take_group(id) {
+                drop(state);
+                return drop(file);
+            }
+            drop(state);
+            sys::reschedule();
+        }
+    }
+
+    /// Registers the notifier, unless another file has done that.
+    #[cold]
+    pub(crate) fn subscribe(this: &Arc<Self>, caller: &Caller<'_>) -> Result {
+        let _subscribing = this.subscribing.lock()?;
+        while this.lock().subscription.is_none() {
+            match Subscription::new(caller, this.clone()) {
+                // Stops and task work cannot be blocked. `ERESTARTSYS` would depend on `SA_RESTART`.
+                Err(Error::EINTR) if caller.has_signal() => return Err(Error::ERESTARTNOINTR),
+                // The signal has gone again, so nothing would restart the call for us.
+                Err(Error::EINTR) => sys::reschedule(),
+                result => {
+                    let made = result?;
+                    this.lock().subscription = Some(made);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The last file has closed.
+    pub(crate) fn unsubscribe(&self) {
+        let subscription = self.lock().subscription.take();
+        drop(subscription);
+    }
+
+    /// Adds a region. If there is no node for it, this adds nothing and returns `None`.
+    #[inline(always)]
+    pub(crate) fn add_region(
+        &self,
+        state: &mut State,
+        id: FileId,
+        request: &Request,
+    ) -> Result<Option<PendingWait>> {
+        let mut file = state.regions.file(id)?;
+        let (span, flags) = request.check(file.data().features)?;
+        if let Some(old_cookie) = request.old_cookie {
+            state.regions.remove(id, old_cookie);
+            file = state.regions.file(id)?;
+        }
+        if file.len() >= self.limits().regions && file.get(request.cookie).is_none() {
             return Err(Error::ENOSPC);
         }
-        match regions.insert(request.cookie, span, flags) {
-            Ok(()) => Ok(Some(self.debt(state, span))),
+        match file.insert(request.cookie, span, Region::quiet(flags)) {
+            Ok(()) => Ok(Some(self.pending_wait(state, span))),
             Err(Refusal::KeyInUse) => Err(Error::EINVAL),
             Err(Refusal::NoRoom) => Ok(None),
         }
@@ -136,42 +175,26 @@ impl Watcher {
 
     /// Call it under the same hold of the spinlock that leaves the region over `span` quiet.
     #[inline(always)]
-    pub(crate) fn debt(&self, state: &State, span: Span) -> Debt {
+    pub(crate) fn pending_wait(&self, state: &State, span: Span) -> PendingWait {
         let ticket = state.in_flight.ticket_for(&self.solo, span);
-        Debt(ticket.map(|ticket| (span, ticket)))
+        PendingWait(ticket.map(|ticket| (span, ticket)))
     }
 
-    /// Only a fatal signal cuts the wait short. The caller must hold neither lock.
+    /// Only a fatal signal cuts the wait short. The caller must hold no lock.
     #[inline(always)]
-    pub(crate) fn settle(&self, debt: Debt) -> Result {
-        debt.0
-            .map_or(Ok(()), |(span, ticket)| self.wait_out(span, ticket))
+    pub(crate) fn wait(&self, pending: PendingWait) -> Result {
+        let sleep = |(span, ticket)| self.sleep_until_over(span, ticket);
+        pending.0.map_or(Ok(()), sleep)
     }
 
     #[cold]
-    fn wait_out(&self, span: Span, ticket: Ticket) -> Result {
-        let is_over = || {
-            let state = self.lock();
-            state.is_deaf || !state.in_flight.blocks(&self.solo, span, ticket)
-        };
+    fn sleep_until_over(&self, span: Span, ticket: Ticket) -> Result {
+        let is_over = || !self.lock().in_flight.blocks(&self.solo, span, ticket);
         self.ended.wait_until(Sleep::Killable, is_over)
     }
 
     #[inline]
-    pub(crate) fn count(&self, tally: Tally) {
-        self.tallies.add(tally);
-        self.cpus.count(self.home, tally);
-    }
-
-    pub(crate) fn note_close(&self) {
-        let mut state = self.lock();
-        if state.features & uapi::FEATURE_CLOSES != 0 {
-            state.closes = state.closes.wrapping_add(1);
-            self.outlet.publish_closes(state.closes);
-        }
-    }
-
-    pub(crate) fn is_readable(&self) -> bool {
-        self.lock().regions.is_readable()
+    pub(crate) fn count_for_the_node(&self, kind: Count) {
+        self.budgets.cpus.count(self.home, kind);
     }
 }

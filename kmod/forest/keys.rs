@@ -60,6 +60,10 @@ impl<T> Keys<T> {
         place
     }
 
+    pub(super) fn any(&self) -> Link<T> {
+        self.roots.iter().flatten().copied().next()
+    }
+
     #[inline]
     pub(super) fn remove(&mut self, key: u64) -> Link<T> {
         let place = self.place(key);

@@ -5,9 +5,19 @@
 use super::{Link, Node};
 use core::ptr::NonNull;
 
+/// # Safety
+///
+/// `node` must be alive.
+#[inline]
+pub(super) unsafe fn is_queued<T>(node: NonNull<Node<T>>) -> bool {
+    // SAFETY: The caller promises that it is alive.
+    unsafe { node.as_ref() }.previous.is_some()
+}
+
 /// # Invariants
 ///
-/// Every node in the list is alive, and is reached only through the owner of `self`.
+/// Every node in the list is alive, and is reached only through the owner of `self`. The front is
+/// its own `previous`, so a node shows by itself whether it is queued.
 ///
 /// Its methods take a node that is in this list, or else has no `previous` and is in no list. That
 /// node must meet the invariant for as long as it is in the list.
@@ -35,18 +45,12 @@ impl<T> List<T> {
         self.len
     }
 
-    #[inline]
-    pub(super) unsafe fn contains(&self, node: NonNull<Node<T>>) -> bool {
-        // SAFETY: The caller promises that it is alive.
-        unsafe { node.as_ref() }.previous.is_some() || self.front == Some(node)
-    }
-
     /// Does nothing if it is in the list already.
     #[inline]
     pub(super) unsafe fn push_back(&mut self, node: NonNull<Node<T>>) {
         // SAFETY: The caller answers for `node`, and the other is the end of this list.
         unsafe {
-            if !self.contains(node) {
+            if !is_queued(node) {
                 self.insert(self.back, node, None);
             }
         }
@@ -65,26 +69,31 @@ impl<T> List<T> {
     pub(super) unsafe fn remove(&mut self, node: NonNull<Node<T>>) {
         // SAFETY: It is alive, and so are its neighbours if it is in this list.
         unsafe {
-            if self.contains(node) {
-                self.join((*node.as_ptr()).previous.take(), (*node.as_ptr()).next);
+            if let Some(previous) = (*node.as_ptr()).previous.take() {
+                self.join((previous != node).then_some(previous), node.as_ref().next);
                 self.len = self.len.wrapping_sub(1);
             }
         }
     }
 
-    /// Appends the `len` nodes that `next` leads to from `chain`. None may be in the list.
+    /// Appends the nodes that `next` leads to from `chain`, and returns how many there are. None may
+    /// be in the list.
     #[inline]
-    pub(super) unsafe fn append(&mut self, mut chain: Link<T>, len: usize) {
-        let mut back = self.back;
+    pub(super) unsafe fn append(&mut self, chain: Link<T>) -> usize {
+        let Some(mut back) = chain else {
+            return 0;
+        };
+        let mut count = 1usize;
         // SAFETY: The caller answers for the chain, and the other node is the end of this list.
         unsafe {
-            self.join(back, chain);
-            while let Some(node) = chain {
-                (*node.as_ptr()).previous = back;
-                (back, chain) = (chain, node.as_ref().next);
+            self.join(self.back, chain);
+            while let Some(node) = back.as_ref().next {
+                (*node.as_ptr()).previous = Some(back);
+                (back, count) = (node, count.wrapping_add(1));
             }
         }
-        (self.back, self.len) = (back, self.len.wrapping_add(len));
+        (self.back, self.len) = (Some(back), self.len.wrapping_add(count));
+        count
     }
 
     /// `node` must not be in the list, and the other two must be adjacent in it.
@@ -112,7 +121,7 @@ impl<T> List<T> {
         }
         match second {
             // SAFETY: The caller promises that it is alive.
-            Some(second) => unsafe { (*second.as_ptr()).previous = first },
+            Some(second) => unsafe { (*second.as_ptr()).previous = first.or(Some(second)) },
             None => self.back = first,
         }
     }

@@ -1,226 +1,275 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Nodes that are each found by a unique key and by a span, and that may be in one queue.
+//! The trees that hold an address space's regions.
 //!
-//! Nothing here allocates or sleeps but [`Block::new`] and the destructors, so a notifier can use
-//! the rest.
+//! Each node belongs to a *group*, which stands for an open file. A group finds its nodes by a unique
+//! key, and has a queue that some of them are in. One tree finds the nodes of all groups by their
+//! spans, so a search costs the same for any number of groups.
+//!
+//! Only constructors and destructors allocate or sleep, so a notifier can use the rest.
 
 mod keys;
 mod list;
+mod overlaps;
 mod pool;
 mod sort;
+mod table;
 mod tree;
 
-use crate::span::Span;
+use crate::{
+    span::Span,
+    sys::{self, Box, Slice},
+};
 use core::ptr::NonNull;
-use keys::Keys;
 use list::List;
-use pool::Pool;
-pub(crate) use pool::{Block, Swept};
-use tree::{Interval, Tree};
-pub(crate) use tree::{Rank, Scratch};
+use overlaps::Batch;
+pub(crate) use pool::{Block, Trimmed};
+pub(crate) use table::Table;
+pub(crate) use tree::Rank;
+use tree::{Interval, Scratch, Tree};
 
 type Link<T> = Option<NonNull<Node<T>>>;
 
-#[derive(Clone, Copy, Default)]
+/// The position of a group in its forest.
+pub(crate) type GroupId = u16;
+
+#[derive(Default)]
 #[repr(C)]
 struct Node<T> {
     /// It comes first, so a pointer to it is a pointer to the node.
     interval: Interval,
-    /// They belong to [`Keys`].
+    /// The tree reads it here, just after the interval.
+    group: GroupId,
+    value: T,
+    /// They belong to the keys.
     children: [Link<T>; 2],
-    /// These two belong to [`List`], or to [`Pool`].
+    /// These two belong to the queue, or to the pool.
     previous: Link<T>,
     next: Link<T>,
-    value: T,
-}
-
-/// What [`Forest::queue_overlaps`] found.
-pub(crate) enum Found {
-    None,
-    /// `queued` is how many of them were new to the queue.
-    All {
-        queued: usize,
-    },
-    TooMany {
-        queued: usize,
-    },
 }
 
 /// Why a node was not added.
 #[derive(PartialEq, Eq)]
 pub(crate) enum Refusal {
     KeyInUse,
-    /// The forest needs another [`Block`].
+    /// The group needs another [`Block`].
     NoRoom,
 }
 
 /// # Invariants
 ///
-/// `keys` and `tree` hold exactly the nodes that have been taken from `pool`, and `queue` holds
-/// only some of those.
-pub(crate) struct Forest<T> {
-    keys: Keys<T>,
-    tree: Tree,
+/// `queue` holds only nodes of `table`. Outside a search, `batch` is empty.
+pub(crate) struct Group<T, G> {
+    table: Table<T>,
     queue: List<T>,
-    pool: Pool<T>,
-    len: usize,
+    batch: Batch<T>,
+    pub(crate) data: G,
 }
 
 // SAFETY: Its pointers lead only to the nodes that it owns.
-unsafe impl<T: Send> Send for Forest<T> {}
+unsafe impl<T: Send, G: Send> Send for Group<T, G> {}
 
-impl<T> Forest<T> {
-    pub(crate) fn new() -> Self {
-        Self {
-            keys: Keys::new(),
-            tree: Tree::new(),
+impl<T, G> Group<T, G> {
+    pub(crate) fn new(data: G) -> sys::Result<Box<Self>> {
+        sys::boxed(Self {
+            table: Table::new(),
             queue: List::new(),
-            pool: Pool::new(),
-            len: 0,
+            batch: Batch::new(),
+            data,
+        })
+    }
+}
+
+/// Room for a forest's groups.
+pub(crate) type Groups<T, G> = Slice<Option<Box<Group<T, G>>>>;
+
+/// # Invariants
+///
+/// `tree` holds exactly the nodes of the groups' tables. Each has the position of its group.
+pub(crate) struct Forest<T, G> {
+    tree: Tree,
+    groups: Groups<T, G>,
+    scratch: Scratch,
+}
+
+// SAFETY: Its pointers lead only to the nodes that it owns.
+unsafe impl<T: Send, G: Send> Send for Forest<T, G> {}
+
+impl<T, G> Forest<T, G> {
+    pub(crate) fn new() -> sys::Result<Self> {
+        Ok(Self {
+            tree: Tree::new(),
+            groups: sys::defaults(1)?,
+            scratch: Scratch::new()?,
+        })
+    }
+
+    /// Takes the group out of `group`, unless there is no room for it or it has nodes.
+    pub(crate) fn add_group(&mut self, group: &mut Option<Box<Group<T, G>>>) -> Option<GroupId> {
+        let mut places = (0..=GroupId::MAX).zip(self.groups.iter_mut());
+        let (id, place) = places.find(|(_, place)| place.is_none())?;
+        *place = group.take_if(|group| group.table.len() == 0);
+        place.is_some().then_some(id)
+    }
+
+    pub(crate) fn room_for_groups(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// Moves the groups to `room`, which must be empty, if that is larger.
+    pub(crate) fn move_groups(&mut self, mut room: Groups<T, G>) {
+        if room.len() > self.groups.len() {
+            let pairs = room.iter_mut().zip(self.groups.iter_mut());
+            pairs.for_each(|(new, old)| *new = old.take());
+            self.groups = room;
         }
     }
 
+    /// Takes a group out, if it has no nodes or all of them. The caller drops the result where it
+    /// may sleep.
+    pub(crate) fn take_group(&mut self, id: GroupId) -> Option<Box<Group<T, G>>> {
+        let has_nodes = |group: &&Box<Group<T, G>>| group.table.len() > 0;
+        if self.group(id)?.len() > 0 {
+            if self
+                .groups
+                .iter()
+                .flatten()
+                .filter(has_nodes)
+                .nth(1)
+                .is_some()
+            {
+                return None;
+            }
+            self.tree = Tree::new();
+        }
+        self.groups.get_mut(usize::from(id))?.take()
+    }
+
+    #[inline]
+    pub(crate) fn group(&mut self, id: GroupId) -> Option<GroupMut<'_, T, G>> {
+        // INVARIANT: Both are ours.
+        Some(GroupMut {
+            group: self.groups.get_mut(usize::from(id))?.as_mut()?,
+            tree: &mut self.tree,
+            id,
+        })
+    }
+
+    pub(crate) fn for_each_group(&mut self, mut visit: impl FnMut(&mut G)) {
+        let groups = self.groups.iter_mut().flatten();
+        groups.for_each(|group| visit(&mut group.data));
+    }
+
+    /// Of the nodes that hold `address` or a higher one, the last whose rank is below `bound`.
+    pub(crate) fn last_below(&mut self, bound: Rank, address: usize) -> Option<Entry<'_, T>> {
+        let node = self.tree.last_below(bound, address)?.cast::<Node<T>>();
+        // SAFETY: It is in our tree, so it is alive.
+        let id = unsafe { node.as_ref() }.group;
+        let queue = &mut self.groups.get_mut(usize::from(id))?.as_mut()?.queue;
+        // INVARIANT: The node is that group's.
+        Some(Entry { queue, node })
+    }
+}
+
+/// Exclusive access to one group.
+///
+/// # Invariants
+///
+/// `group` has the position `id` in the forest that has `tree`.
+pub(crate) struct GroupMut<'a, T, G> {
+    tree: &'a mut Tree,
+    group: &'a mut Group<T, G>,
+    id: GroupId,
+}
+
+impl<T, G> GroupMut<'_, T, G> {
+    #[inline]
+    pub(crate) fn data(&mut self) -> &mut G {
+        &mut self.group.data
+    }
+
     pub(crate) fn len(&self) -> usize {
-        self.len
+        self.group.table.len()
     }
 
     pub(crate) fn queued(&self) -> usize {
-        self.queue.len()
+        self.group.queue.len()
     }
 
     pub(crate) fn grow(&mut self, block: Block<T>) {
-        self.pool.add(block);
+        self.group.table.grow(block);
     }
 
     /// Whether most of its blocks may be unused.
     #[inline]
     pub(crate) fn is_sparse(&self) -> bool {
-        self.pool.is_sparse(self.len)
+        self.group.table.is_sparse()
     }
 
     /// Takes one short step of a search for unused blocks, if it is sparse. Until the search is
     /// over, there may be no room for new nodes.
-    pub(crate) fn sweep(&mut self) -> Swept<T> {
-        self.pool.sweep(self.len)
+    pub(crate) fn trim(&mut self) -> Trimmed<T> {
+        self.group.table.trim()
     }
 
     #[inline(always)]
     pub(crate) fn insert(&mut self, key: u64, span: Span, value: T) -> Result<(), Refusal> {
-        let place @ None = self.keys.place(key) else {
-            return Err(Refusal::KeyInUse);
-        };
-        let mut node = self.pool.take().ok_or(Refusal::NoRoom)?;
-        // SAFETY: The pool has just handed it out, so it is alive and nothing else links to it.
-        let fresh = unsafe { node.as_mut() };
-        fresh.interval.set(key, span);
-        (fresh.children, fresh.previous, fresh.value) = ([None; 2], None, value);
-        *place = Some(node);
-        // SAFETY: Its key is new, it is in no tree, and it stays in place until it is given back.
-        unsafe { self.tree.insert(node.cast()) };
-        self.len = self.len.wrapping_add(1);
+        let node = self.group.table.link(key, span, value)?;
+        // SAFETY: It is alive and in no tree, its key is new in its group, and it stays in place
+        // until it is freed.
+        unsafe {
+            (*node.as_ptr()).group = self.id;
+            self.tree.insert(node.cast());
+        }
         Ok(())
+    }
+
+    /// Removes a node, and returns what `last_look` makes of it.
+    #[inline]
+    pub(crate) fn remove<R>(
+        &mut self,
+        key: u64,
+        last_look: impl FnOnce(Entry<'_, T>) -> R,
+    ) -> Option<R> {
+        let node = self.group.table.unlink(key)?;
+        let result = last_look(self.entry(node));
+        // SAFETY: It was in the table, so it is in the tree, and in our queue or in none. After that
+        // nothing links to it.
+        unsafe {
+            self.group.queue.remove(node);
+            self.tree.remove(node.cast());
+            self.group.table.free(node);
+        }
+        Some(result)
     }
 
     #[inline]
     pub(crate) fn get(&mut self, key: u64) -> Option<Entry<'_, T>> {
-        let node = (*self.keys.place(key))?;
-        // INVARIANT: It is in `keys`.
-        Some(Entry {
-            queue: &mut self.queue,
-            node,
-        })
+        self.group.table.node(key).map(|node| self.entry(node))
     }
 
-    /// Returns whether there was such a node.
-    #[inline]
-    pub(crate) fn remove(&mut self, key: u64) -> bool {
-        let Some(node) = self.keys.remove(key) else {
-            return false;
-        };
-        // SAFETY: It was in `keys`, so it is in the tree, and in our queue or in none. After that
-        // nothing links to it.
-        unsafe {
-            self.queue.remove(node);
-            self.tree.remove(node.cast());
-            self.pool.give_back(node);
-        }
-        self.len = self.len.wrapping_sub(1);
-        true
+    pub(crate) fn any(&mut self) -> Option<Entry<'_, T>> {
+        self.group.table.any_node().map(|node| self.entry(node))
     }
 
     #[inline]
     pub(crate) fn front(&mut self) -> Option<Entry<'_, T>> {
-        // INVARIANT: It is in our queue, so it is ours.
-        Some(Entry {
-            node: self.queue.front()?,
-            queue: &mut self.queue,
-        })
+        self.group.queue.front().map(|node| self.entry(node))
     }
 
     #[inline]
     pub(crate) fn pop_front(&mut self) -> Option<Entry<'_, T>> {
-        let node = self.queue.front()?;
+        let node = self.group.queue.front()?;
         // SAFETY: It is in our queue.
-        unsafe { self.queue.remove(node) };
-        // INVARIANT: It was in our queue, so it is ours.
-        Some(Entry {
-            queue: &mut self.queue,
-            node,
-        })
+        unsafe { self.group.queue.remove(node) };
+        Some(self.entry(node))
     }
 
-    /// Queues the nodes that overlap `span`, by start and then by key, and shows each to
-    /// `visitor`. Those that were queued already keep their places. It stops after `most`.
-    #[inline(always)]
-    pub(crate) fn queue_overlaps(
-        &mut self,
-        span: Span,
-        mut most: usize,
-        scratch: &mut Scratch,
-        mut visitor: impl FnMut(Span, &mut T),
-    ) -> Found {
-        let Some(overlaps) = self.tree.overlaps(span) else {
-            return Found::None;
-        };
-        let (queue, mut chain, mut queued) = (&mut self.queue, None, 0usize);
-        let is_complete = overlaps.all(scratch, |node| {
-            let Some(fewer) = most.checked_sub(1) else {
-                return false;
-            };
-            most = fewer;
-            let node = node.cast::<Node<T>>();
-            // SAFETY: It is in our tree, so it is ours. Outside the queue, its `next` is unused.
-            unsafe {
-                if !queue.contains(node) {
-                    (*node.as_ptr()).next = chain.replace(node);
-                    queued = queued.wrapping_add(1);
-                }
-                visitor(node.as_ref().interval.span(), &mut (*node.as_ptr()).value);
-            }
-            true
-        });
-        // SAFETY: The chain has that many of our nodes, each once, and none from the queue.
-        unsafe {
-            if is_complete && queued > 1 {
-                chain = sort::sort(chain);
-            }
-            queue.append(chain, queued);
-        }
-        if is_complete {
-            Found::All { queued }
-        } else {
-            Found::TooMany { queued }
-        }
-    }
-
-    /// The first node that overlaps `span` and whose rank is not below `from`.
-    pub(crate) fn first_from(&mut self, span: Span, from: Rank) -> Option<Entry<'_, T>> {
-        // INVARIANT: It is in our tree, so it is ours.
-        Some(Entry {
-            node: self.tree.first_from(span, from)?.cast(),
-            queue: &mut self.queue,
-        })
+    /// Every caller passes a node of this group.
+    #[inline]
+    fn entry(&mut self, node: NonNull<Node<T>>) -> Entry<'_, T> {
+        let queue = &mut self.group.queue;
+        Entry { queue, node }
     }
 }
 
@@ -228,7 +277,7 @@ impl<T> Forest<T> {
 ///
 /// # Invariants
 ///
-/// `node` is in use in the forest that has `queue`, and that forest is borrowed exclusively.
+/// `node` is in use in the group that has `queue`, and its forest is borrowed exclusively.
 pub(crate) struct Entry<'a, T> {
     queue: &'a mut List<T>,
     node: NonNull<Node<T>>,
@@ -254,19 +303,20 @@ impl<T> Entry<'_, T> {
     }
 
     pub(crate) fn rank(&self) -> Rank {
-        self.node().interval.rank()
+        // SAFETY: The node is alive, by the type invariant.
+        unsafe { Rank::of(self.node.cast()) }
     }
 
     /// Appends the node to the queue, unless it is there already.
     #[inline]
     pub(crate) fn push_back(&mut self) {
-        // SAFETY: The node is this queue's forest's, which dequeues it before letting it go.
+        // SAFETY: The node is this queue's group's, which dequeues it before letting it go.
         unsafe { self.queue.push_back(self.node) }
     }
 
     /// Puts the node at the head of the queue, whether or not it was queued.
     pub(crate) fn move_to_front(&mut self) {
-        // SAFETY: The node is this queue's forest's, which dequeues it before letting it go.
+        // SAFETY: The node is this queue's group's, which dequeues it before letting it go.
         unsafe { self.queue.move_to_front(self.node) }
     }
 }

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The memory for nodes. It comes in blocks, so that adding and removing a node never calls the
-//! allocator. Once most nodes are unused, a *sweep* finds the blocks that can go.
+//! allocator. Once most nodes are unused, *trimming* finds the blocks that can go.
 
 use super::{Link, Node};
 use crate::sys::{boxed, defaults, reschedule, Box, Result, Slice};
-use core::ptr::NonNull;
+use core::{cell::UnsafeCell, ptr::NonNull};
 
 /// The size of one allocation of nodes.
 const BLOCK_BYTES: usize = 4096;
@@ -14,11 +14,12 @@ const BLOCK_BYTES: usize = 4096;
 pub(crate) struct Block<T>(Box<Chained<T>>);
 
 struct Chained<T> {
-    nodes: Slice<Node<T>>,
+    /// The trees point to some of them, so nothing may borrow them all mutably.
+    nodes: Slice<UnsafeCell<Node<T>>>,
     older: Option<Block<T>>,
 }
 
-impl<T: Copy + Default> Block<T> {
+impl<T: Default> Block<T> {
     /// How many nodes it has.
     pub(crate) const LEN: usize = BLOCK_BYTES / size_of::<Node<T>>();
 
@@ -28,14 +29,20 @@ impl<T: Copy + Default> Block<T> {
     }
 }
 
+impl<T> Block<T> {
+    fn nodes(&self) -> impl Iterator<Item = NonNull<Node<T>>> + '_ {
+        self.0.nodes.iter().map(|node| NonNull::from(node).cast())
+    }
+}
+
 /// A pool keeps this many blocks, so that a few nodes can come and go at no cost.
 const KEPT_BLOCKS: usize = 4;
 
-/// How many nodes one step of a sweep flags.
+/// How many nodes one step of trimming flags.
 const STEP_NODES: usize = 512;
 
-/// What one step of a sweep did.
-pub(crate) enum Swept<T> {
+/// What one step of trimming did.
+pub(crate) enum Trimmed<T> {
     /// It found an unused block, which the caller drops outside any spinlock.
     Freed(Block<T>),
     More,
@@ -45,18 +52,18 @@ pub(crate) enum Swept<T> {
 /// # Invariants
 ///
 /// - `free`, `unflagged` and the `next` of each node after them lead only to nodes of `blocks` or
-///   `unswept` that are not in use.
-/// - A node is *flagged* if its `previous` is dangling. It is then in `unswept`, is not in use, and
+///   `unchecked` that are not in use.
+/// - A node is *flagged* if its `previous` is dangling. It is then in `unchecked`, is not in use, and
 ///   nothing leads to it.
 pub(super) struct Pool<T> {
     blocks: Option<Block<T>>,
     free: Link<T>,
-    /// During a sweep, what is left of the two above as they were when it began.
-    unswept: Option<Block<T>>,
+    /// During trimming, what is left of the two above as they were when it began.
+    unchecked: Option<Block<T>>,
     unflagged: Link<T>,
     /// How many blocks it has.
     len: usize,
-    /// With fewer nodes in use than this, a sweep is due.
+    /// With fewer nodes in use than this, trimming is due.
     sparse_below: usize,
 }
 
@@ -65,7 +72,7 @@ impl<T> Pool<T> {
         Self {
             blocks: None,
             free: None,
-            unswept: None,
+            unchecked: None,
             unflagged: None,
             len: 0,
             sparse_below: 0,
@@ -74,22 +81,23 @@ impl<T> Pool<T> {
 
     pub(super) fn add(&mut self, block: Block<T>) {
         self.len = self.len.wrapping_add(1);
-        self.plan_sweep(block.0.nodes.len().wrapping_mul(self.len));
+        self.plan_trim(block.0.nodes.len().wrapping_mul(self.len));
         self.keep(block, |_| true);
     }
 
-    /// Makes a sweep due once three quarters of `used` nodes have gone.
-    fn plan_sweep(&mut self, used: usize) {
+    /// Makes trimming due once three quarters of `used` nodes have gone.
+    fn plan_trim(&mut self, used: usize) {
         let can_shrink = self.len > KEPT_BLOCKS && used > 0;
         self.sparse_below = if can_shrink { used / 4 + 1 } else { 0 };
     }
 
-    fn keep(&mut self, mut block: Block<T>, is_free: impl Fn(&Node<T>) -> bool) {
+    fn keep(&mut self, mut block: Block<T>, is_free: impl Fn(NonNull<Node<T>>) -> bool) {
         block.0.older = self.blocks.take();
         let block = self.blocks.insert(block);
-        for node in block.0.nodes.iter_mut().filter(|node| is_free(node)) {
-            (node.previous, node.next) = (None, self.free);
-            self.free = Some(NonNull::from(node));
+        for mut node in block.nodes().filter(|&node| is_free(node)) {
+            // SAFETY: It is in one of our blocks, and not in use.
+            let unused = unsafe { node.as_mut() };
+            (unused.previous, unused.next) = (None, self.free.replace(node));
         }
     }
 
@@ -99,10 +107,10 @@ impl<T> Pool<T> {
     }
 
     /// It flags the free nodes first, and then looks at one block at a time.
-    pub(super) fn sweep(&mut self, used: usize) -> Swept<T> {
-        if self.unswept.is_none() && self.is_sparse(used) {
-            (self.unswept, self.unflagged) = (self.blocks.take(), self.free.take());
-            self.plan_sweep(used);
+    pub(super) fn trim(&mut self, used: usize) -> Trimmed<T> {
+        if self.unchecked.is_none() && self.is_sparse(used) {
+            (self.unchecked, self.unflagged) = (self.blocks.take(), self.free.take());
+            self.plan_trim(used);
         }
         for _ in 0..STEP_NODES {
             let Some(mut node) = self.unflagged else {
@@ -113,19 +121,21 @@ impl<T> Pool<T> {
             (node.previous, self.unflagged) = (Some(NonNull::dangling()), node.next);
         }
         if self.unflagged.is_some() {
-            return Swept::More;
+            return Trimmed::More;
         }
-        let Some(mut block) = self.unswept.take() else {
-            return Swept::All;
+        let Some(mut block) = self.unchecked.take() else {
+            return Trimmed::All;
         };
-        self.unswept = block.0.older.take();
-        let is_flagged = |node: &Node<T>| node.previous == Some(NonNull::dangling());
-        if self.len > KEPT_BLOCKS && block.0.nodes.iter().all(is_flagged) {
+        self.unchecked = block.0.older.take();
+        // SAFETY: It is given only nodes of that block, which nothing is writing.
+        let previous = |node: NonNull<Node<T>>| unsafe { node.as_ref() }.previous;
+        let is_flagged = |node| previous(node) == Some(NonNull::dangling());
+        if self.len > KEPT_BLOCKS && block.nodes().all(is_flagged) {
             self.len -= 1;
-            return Swept::Freed(block);
+            return Trimmed::Freed(block);
         }
         self.keep(block, is_flagged);
-        Swept::More
+        Trimmed::More
     }
 
     /// The node lives, and stays in place, until it is given back.
@@ -152,7 +162,7 @@ impl<T> Pool<T> {
 impl<T> Drop for Pool<T> {
     fn drop(&mut self) {
         // One at a time, since recursion would overflow the stack.
-        for chain in [&mut self.blocks, &mut self.unswept] {
+        for chain in [&mut self.blocks, &mut self.unchecked] {
             while let Some(mut block) = chain.take() {
                 *chain = block.0.older.take();
                 reschedule();

@@ -19,17 +19,18 @@
 //! descent for each overlap, which is too long for 1,024 of them under a spinlock.
 //!
 //! Nothing is ever rebalanced. A place *forks* at one bit of the start, and those below it at lower
-//! bits. Intervals with the same start are told apart by their scrambled keys, a bit for each level.
+//! bits. Intervals with the same start are told apart by their scrambled keys and then by
+//! their groups, a bit for each level.
 
-use super::keys::path_of;
+use super::{keys::path_of, GroupId};
 use crate::{
     span::Span,
     sys::{defaults, Result, Slice},
 };
 use core::{marker::PhantomData, ptr::NonNull};
 
-/// Each level uses up at least one bit of a start, or of a key.
-const DEPTH: usize = 128;
+/// More than any path has levels, since each uses up a bit of a start, a key or a group.
+const DEPTH: usize = 1 << u8::BITS;
 
 /// A subtree. If it is empty, it points to [`EMPTY`], which saves a search a test at each level.
 type Top = NonNull<Interval>;
@@ -64,19 +65,36 @@ struct Place {
     children: [Top; 2],
 }
 
-/// A position in the order of starts, and then of scrambled keys.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A position in the order of starts, then of scrambled keys, and then of groups.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     start: usize,
-    path: u64,
+    key: u64,
+    group: GroupId,
 }
 
 impl Rank {
-    /// The least rank above that of an interval.
-    pub(crate) fn next(self) -> Self {
-        let (path, carry) = self.path.overflowing_add(1);
-        let start = self.start.saturating_add(usize::from(carry));
-        Self { start, path }
+    /// The least rank of an interval that starts at `start`.
+    pub(crate) fn first_at(start: usize) -> Self {
+        let (key, group) = (0, 0);
+        Self { start, key, group }
+    }
+
+    /// # Safety
+    ///
+    /// `node` must point to a whole, live node, and so not to [`EMPTY`].
+    #[inline]
+    pub(super) unsafe fn of(node: Top) -> Self {
+        // SAFETY: A node is `repr(C)`, and has its group just after its interval.
+        let (interval, group) = unsafe { (read(node), node.add(1).cast::<GroupId>().read()) };
+        let (start, key) = (interval.start, path_of(interval.key));
+        Self { start, key, group }
+    }
+
+    /// The turns that lead to it among equal starts, from the highest bit down.
+    #[inline]
+    fn path(self) -> u128 {
+        (u128::from(self.key) << 64) | (u128::from(self.group) << 48)
     }
 }
 
@@ -104,14 +122,6 @@ impl Interval {
     #[inline]
     pub(super) fn order(&self) -> u128 {
         ((self.start as u128) << 64) | u128::from(self.key)
-    }
-
-    #[inline]
-    pub(super) fn rank(&self) -> Rank {
-        Rank {
-            start: self.start,
-            path: path_of(self.key),
-        }
     }
 
     /// Whether it, and so anything in the subtree that it tops, ends after `span` starts.
@@ -163,11 +173,11 @@ impl Place {
     }
 }
 
-/// Which way a scrambled key goes among equal starts, after `level` such places. It counts one more.
+/// Takes the next turn among equal starts off the front of `path`.
 #[inline]
-fn turns_right(path: u64, level: &mut u32) -> bool {
-    let is_right = path.wrapping_shl(*level) >> 63 != 0;
-    *level = level.wrapping_add(1);
+fn turns_right(path: &mut u128) -> bool {
+    let is_right = *path >> 127 != 0;
+    *path <<= 1;
     is_right
 }
 
@@ -193,8 +203,8 @@ unsafe fn place_of<'a>(node: Top) -> &'a mut Place {
 ///
 /// - Every link is [`EMPTY`], or leads to a live node that is reached only through the owner of
 ///   `self`, that has no other link to it, and whose end is not 0.
-/// - Each interval is on the path that its start and its key spell. No two have the same key, so
-///   no path has more than [`DEPTH`] turns.
+/// - Each interval is on the path that its [`Rank`] spells. No two have the same rank, so no path has
+///   [`DEPTH`] turns.
 pub(super) struct Tree {
     root: Top,
 }
@@ -284,45 +294,46 @@ impl Tree {
         }
     }
 
-    /// The interval of the least rank that overlaps `span` and is not before `from`. This takes at
+    /// The interval of the greatest rank below `bound` that ends after `first`. This takes at
     /// most two descents.
-    pub(super) fn first_from(&self, span: Span, from: Rank) -> Option<Top> {
+    pub(super) fn last_below(&self, bound: Rank, first: usize) -> Option<Top> {
+        let span = Span { first, last: first };
         // SAFETY: These are our links, and `self` is borrowed. We follow only those of an interval
         // that reaches the span, which `EMPTY` never does.
         let read = |top| unsafe { read(top) };
         let mut best: Option<(Rank, Top)> = None;
         let mut consider = |top| {
-            let rank = read(top).rank();
-            if rank >= from && best.is_none_or(|(least, _)| rank < least) {
+            // SAFETY: As above, it is not `EMPTY`.
+            let rank = unsafe { Rank::of(top) };
+            if rank < bound && best.is_none_or(|(greatest, _)| rank > greatest) {
                 best = Some((rank, top));
             }
         };
-        // Follow the path to `from`, and note the last subtree that lies to its right.
-        let (mut top, mut later, mut level) = (self.root, EMPTY.into(), 0);
+        // Follow the path to `bound`, and keep the last subtree that lies to its left.
+        let (mut top, mut earlier, mut path) = (self.root, EMPTY.into(), bound.path());
         while read(top).reaches(span) {
             consider(top);
             let place = &read(top).place;
             let is_right = match place.bit {
-                0 if from.start == place.split => turns_right(from.path, &mut level),
-                _ => from.start >= place.split,
+                0 if bound.start == place.split => turns_right(&mut path),
+                _ => bound.start >= place.split,
             };
             let [left, right] = place.children;
             top = if is_right { right } else { left };
-            if !is_right && read(right).reaches(span) {
-                later = right;
+            if is_right && read(left).reaches(span) {
+                earlier = left;
             }
         }
-        while read(later).reaches(span) {
-            consider(later);
-            let [left, right] = read(later).place.children;
-            later = if read(left).reaches(span) {
-                left
-            } else {
+        while read(earlier).reaches(span) {
+            consider(earlier);
+            let [left, right] = read(earlier).place.children;
+            earlier = if read(right).reaches(span) {
                 right
+            } else {
+                left
             };
         }
-        best.filter(|(rank, _)| rank.start <= span.last)
-            .map(|(_, top)| top)
+        best.map(|(_, top)| top)
     }
 }
 
@@ -343,14 +354,16 @@ unsafe fn displace(link: &mut Top, node: Top) -> Top {
 /// As for [`displace`]. `link` must lead to the highest place that has only starts like `node`'s.
 #[inline(never)]
 unsafe fn insert_among_equals(mut link: &mut Top, mut node: Top) {
-    let mut level = 0;
     // SAFETY: `node` is always a real one that nothing links to, and so is an interval with an end.
     unsafe {
+        let (mut path, mut level) = (Rank::of(node).path(), 0);
         while read(*link).end != 0 {
             if read(node).end > read(*link).end {
                 node = displace(link, node);
+                path = Rank::of(node).path().wrapping_shl(level);
             }
-            link = place_of(*link).child(turns_right(path_of(read(node).key), &mut level));
+            link = place_of(*link).child(turns_right(&mut path));
+            level = level.wrapping_add(1);
         }
         (*place_of(node), *link) = (Place::leaf(read(node).start), node);
     }
@@ -365,9 +378,9 @@ unsafe fn insert_among_equals(mut link: &mut Top, mut node: Top) {
 unsafe fn find_among_equals(mut link: &mut Top, node: Top) -> &mut Top {
     // SAFETY: It is on this path, by the tree's invariant, so we pass only real nodes.
     unsafe {
-        let (path, mut level) = (path_of(read(node).key), 0);
+        let mut path = Rank::of(node).path();
         while *link != node {
-            link = place_of(*link).child(turns_right(path, &mut level));
+            link = place_of(*link).child(turns_right(&mut path));
         }
     }
     link
@@ -439,13 +452,10 @@ unsafe fn take_top(mut link: &mut Top) {
 }
 
 /// Room for the subtrees that a search has yet to enter, which is too much for a notifier's stack.
-pub(crate) struct Scratch(Slice<Option<Top>>);
-
-// SAFETY: Its pointers mean nothing outside a search.
-unsafe impl Send for Scratch {}
+pub(super) struct Scratch(Slice<Option<Top>>);
 
 impl Scratch {
-    pub(crate) fn new() -> Result<Self> {
+    pub(super) fn new() -> Result<Self> {
         defaults(DEPTH).map(Self)
     }
 }
@@ -457,13 +467,13 @@ impl Overlaps<'_> {
     /// Calls `visit` for each of them, in no set order, until it refuses one. Returns whether it
     /// took them all. `visit` must leave the intervals alone.
     #[inline(always)]
-    #[allow(clippy::indexing_slicing)] // Each index is reduced to the stack's length.
+    #[allow(clippy::indexing_slicing)] // No byte is too large for the stack.
     pub(super) fn all(self, scratch: &mut Scratch, mut visit: impl FnMut(Top) -> bool) -> bool {
         let Self(mut top, span, _) = self;
         // SAFETY: These are the links of a tree that is borrowed. We follow only those of an
         // interval that reaches the span, which `EMPTY` never does.
         let read = |top| unsafe { read(top) };
-        let (Some(later), mut depth) = (scratch.0.first_chunk_mut::<DEPTH>(), 0usize) else {
+        let (Some(later), mut depth) = (scratch.0.first_chunk_mut::<DEPTH>(), 0u8) else {
             return false;
         };
         loop {
@@ -475,7 +485,7 @@ impl Overlaps<'_> {
             let has_more = place.split <= span.last && read(right).reaches(span);
             top = if read(left).reaches(span) {
                 if has_more {
-                    later[depth % DEPTH] = Some(right);
+                    later[usize::from(depth)] = Some(right);
                     depth = depth.wrapping_add(1);
                 }
                 left
@@ -484,7 +494,7 @@ impl Overlaps<'_> {
             } else if depth > 0 {
                 depth -= 1;
                 // SAFETY: Every place below the old depth has been written.
-                unsafe { later[depth % DEPTH].unwrap_unchecked() }
+                unsafe { later[usize::from(depth)].unwrap_unchecked() }
             } else {
                 return true;
             };

@@ -10,9 +10,6 @@ use crate::span::Span;
 #[cfg_attr(portable, allow(dead_code))] // There only C makes them.
 pub(crate) enum Kind {
     Unmap,
-    /// An unmap by a task of another address space, as in an older kernel's hugetlb hole punch.
-    #[allow(dead_code)] // Only the portable build has those.
-    ForeignUnmap,
     ProtectionVma,
     ProtectionPage,
     SoftDirty,

@@ -26,14 +26,13 @@ pub(crate) mod user;
 
 pub(crate) use backend::{
     boxed, copies_protected_pins, current_user, defaults, is_being_killed, page_size, pud_size,
-    reschedule, shared, AddressSpace, Arc, Box, Caller, Mutex, Outlet, Slice, SpinGuard, SpinLock,
-    Subscription, WaitQueue,
+    reschedule, shared, AddressSpace, Arc, Box, Caller, CounterPage, Mutex, Slice, SpinGuard,
+    SpinLock, Subscription, WaitQueue,
 };
 use backend::{copy_in, copy_out};
 pub(crate) use error::{Error, Result};
 pub(crate) use helpers::{
-    await_notifiers, cpu_count, disguise, interrupt, is_housekeeping, own_cause, this_cpu, tick,
-    Tables,
+    budget_period, cpu_count, is_housekeeping, own_cause, signal_caller, this_cpu, Key, PageTables,
 };
 pub(crate) use invalidation::{Invalidation, Kind};
 

@@ -2,7 +2,7 @@
 
 //! What a kernel's `struct file` points to.
 
-use super::{boxed, shared, Arc, Box, Outlet, Result};
+use super::{boxed, shared, Arc, Box, CounterPage, Result};
 use crate::{file::OpenFile, quota::Quotas};
 
 /// It lives from `open` until `release`.
@@ -10,7 +10,7 @@ pub(super) struct Opened {
     pub(super) file: OpenFile,
     /// The kernel links pollers into this until `release`. Holding it here means that the safe
     /// logic cannot free it early, whatever it does with its own reference.
-    pub(super) outlet: Arc<Outlet>,
+    pub(super) counter: Arc<CounterPage>,
 }
 
 impl Opened {
@@ -19,8 +19,8 @@ impl Opened {
         fn thread_safe<T: Send + Sync>(value: T) -> T {
             value
         }
-        let outlet = shared(Outlet::new()?)?;
-        let file = OpenFile::open(quotas, outlet.clone(), is_read_only)?;
-        boxed(thread_safe(Self { file, outlet }))
+        let counter = shared(CounterPage::new()?)?;
+        let file = OpenFile::open(quotas, counter.clone(), is_read_only)?;
+        boxed(thread_safe(Self { file, counter }))
     }
 }

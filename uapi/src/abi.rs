@@ -82,7 +82,7 @@ pub const EVENT_FLAG_UNMAPPED: u32 = 1 << 1;
 pub const EVENT_FLAG_REPLACED: u32 = 1 << 2;
 /// The region was one-shot, and has gone.
 pub const EVENT_FLAG_ENDED: u32 = 1 << 3;
-/// The region has the pages that it had before it was struck, and stays.
+/// The region has the pages that it had before it was invalidated, and stays.
 pub const EVENT_FLAG_KEPT: u32 = 1 << 4;
 /// It surely has not.
 pub const EVENT_FLAG_CHANGED: u32 = 1 << 5;
@@ -133,6 +133,14 @@ pub const FEATURE_CAUSE: u32 = 1 << 6;
 pub const FEATURE_SIGNAL: u32 = 1 << 7;
 /// Allows [`IDENTIFY_PAGES`].
 pub const FEATURE_IDENTIFY: u32 = 1 << 8;
+/// It changes nothing. A module that grants it reveals nothing of frames, and says that a page has
+/// changed only on proof.
+pub const FEATURE_PRIVATE_FRAMES: u32 = 1 << 9;
+
+/// The id of an address that surely has no ordinary page.
+pub const PAGE_ID_NONE: u32 = 0;
+/// The id of a page that has no entry now, and may still be the same. It proves nothing.
+pub const PAGE_ID_UNKNOWN: u32 = 1;
 
 /// The region leaves as its event is read, and that `read` does not wait.
 pub const REGISTER_FLAG_ONE_SHOT: u32 = FEATURE_ONE_SHOT;

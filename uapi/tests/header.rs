@@ -52,6 +52,7 @@ fn facts() -> Vec<(String, usize)> {
     facts.extend(layout!(IdentifyIoctl, "ummunotify_identify_ioctl":
         start = "start", pages = "pages", ids = "ids"));
     facts.extend(constants!(FEATURE_CAUSE, FEATURE_SIGNAL, FEATURE_IDENTIFY, IDENTIFY_PAGES));
+    facts.extend(constants!(FEATURE_PRIVATE_FRAMES, PAGE_ID_NONE, PAGE_ID_UNKNOWN));
     facts.extend(constants!(REGISTER_FLAG_CAUSE, REGISTER_FLAG_SIGNAL));
     facts.extend(constants!(EVENT_CAUSE_SHIFT, EVENT_CAUSE_MASK, EVENT_THREAD_SHIFT));
     facts.extend(constants!(CAUSE_UNKNOWN, CAUSE_KERNEL, CAUSE_OTHER_PROCESS, CAUSE_FAULT));

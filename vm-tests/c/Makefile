@@ -10,7 +10,7 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
 	fabric-open fabric-static hunt mpi mpi-mpich pinner plugins rcache start stranger ucp ucx-example elder) \
-	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich rcache ucp libonce libtool libwindow) \
+	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich rcache ucp libold-module libonce libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
 OTHERS := $(addprefix $(BIN)/other-,intel mpich openmpi conda)
@@ -125,7 +125,7 @@ $(STAGE)/lib/rcache.so: rcache.c
 $(STAGE)/lib/fabric.so: fabric.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric
 
-$(patsubst %,$(STAGE)/lib/lib%.so,once tool window): $(STAGE)/lib/lib%.so: %.c
+$(patsubst %,$(STAGE)/lib/lib%.so,old-module once tool window): $(STAGE)/lib/lib%.so: %.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ $*.c
 
 $(STAGE)/providers/libmock-fi.so: provider.c

@@ -49,7 +49,7 @@ run_x86_64() {
 # boot COMMAND: runs COMMAND as root in the guest, or a shell if it is empty. It fails if COMMAND
 # does, if the kernel reports trouble, or after TIMEOUT seconds. The console is always kept.
 boot() {
-    local run status=0 cpus=${CPUS:-2} limit=${TIMEOUT:-1800} rdma=0 module=0 console verdict=
+    local run status=0 cpus=${CPUS:-2} limit=${TIMEOUT:-1800} rdma=0 module=0 console lacks verdict=
     [[ $limit =~ ^[0-9]+$ ]] || die "TIMEOUT is '$limit': use a number of seconds"
     [[ $cpus =~ ^[1-9][0-9]*$ ]] || die "CPUS is '$cpus': use a whole number"
     [[ -n $1 || -t 0 ]] || die "a shell needs a terminal: pass RUN='command'"
@@ -58,12 +58,13 @@ boot() {
     [[ $ARCH-$rdma != arm64-1 ]] || die "the arm64 guest has no Soft-RoCE: unset RDMA or ARCH"
     if [[ $ARCH == arm64 ]]; then need arm64; else need guest; fi
 
+    lacks=$(not_offered)
     run=$(mktemp -d "$WORK/run.XXXXXX")
     chmod 755 "$run"
     printf 'export %s=%q\n' RDMA $rdma MODULE $module STAGE "$STAGE" KERNEL "$KERNEL" \
         UMMUNOTIFY_KO "$MODULE_FILE" BROKEN_KO "${BROKEN_MODULE_FILE:-}" SEED "${SEED:-}" \
         MINUTES "${MINUTES:-}" OLD_STACKS "$OLD_STACKS" OTHER_MPIS "$OTHER_MPIS" \
-        NOT_OFFERED "$(not_offered | cut -d' ' -f1 | xargs)" >"$run/settings"
+        NOT_OFFERED "${lacks//$'\n'/ }" >"$run/settings"
     printf '%s' "$1" >"$run/command"
     : >"$run/console"
 

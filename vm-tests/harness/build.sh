@@ -6,10 +6,11 @@ mkdir -p "$STAGE/bin"
 export CORE_CACHE=/cache/core
 
 # make_module DIR [ARGUMENT...]: builds the copy of the module in DIR, and allows no warning from
-# the compiler, objtool or modpost.
+# the compiler, objtool or modpost. A user's own kernel may come from another compiler than ours.
 make_module() {
     make -C "$1" KDIR="$KDIR" "${KERNEL_MAKE[@]}" KCFLAGS=-Werror "${@:2}" 2>&1 | tee "$1/output"
-    ! grep -i 'warning' "$1/output" || { rm -f "$1"/{,kmod/}*.o && die "the build gave a warning"; }
+    ! grep -i 'warning' "$1/output" | grep -v 'differs from the one used to build the kernel' ||
+        { rm -f "$1"/{,kmod/}*.o && die "the build gave a warning"; }
 }
 
 # Sets MODULE_FILE and BUILD.
@@ -18,6 +19,7 @@ build_module() {
     BUILD=rust-for-linux
     if is_on PORTABLE || ! is_backports_series; then
         BUILD=portable
+        KERNEL_MAKE+=(PORTABLE=1)
         need portable
     fi
     # Older kernels can build only beside the source.

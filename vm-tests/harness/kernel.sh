@@ -64,6 +64,15 @@ build_debug_kernel() {
     "${make[@]}" -j"$(nproc)" bzImage modules
 }
 
+# settle_unpacked_kernel ROOT RELEASE: does what installing its packages would have done.
+settle_unpacked_kernel() {
+    local makefile=$1/usr/src/linux-headers-$2/Makefile
+    [[ -e $1/lib ]] || ln -s usr/lib "$1/lib"
+    # Debian's headers name each other by absolute paths.
+    [[ ! -f $makefile || -L $makefile ]] || sed -i "s| /usr/src/| $1/usr/src/|" "$makefile"
+    depmod -b "$1" "$2"
+}
+
 # unpack_release_kernel ARCHITECTURE FLAVOUR: a Debian release's own kernel, and what builds for it.
 unpack_release_kernel() {
     local suite=${SUITE_OF[$SERIES]} root=$SERIES_DIR/root release needs compiler=()
@@ -80,10 +89,7 @@ unpack_release_kernel() {
     bullseye) compiler=(gcc-10 cpp-10 libgcc-10-dev) ;;
     esac
     unpack_packages "$suite" amd64 "$root" "$(grep -o 'linux-kbuild-.*' <<<"$needs")" "${compiler[@]}"
-    [[ -e $root/lib ]] || ln -s usr/lib "$root/lib"
-    # The headers name each other by absolute paths.
-    sed -i "s| /usr/src/| $root/usr/src/|" "$root/usr/src/linux-headers-$release/Makefile"
-    depmod -b "$root" "$release"
+    settle_unpacked_kernel "$root" "$release"
     echo "$release" >"$SERIES_DIR/release"
 }
 
@@ -127,11 +133,16 @@ prepare_backports_kernel() {
 
 # Checks the settings that name a kernel, and gives each its default.
 choose_kernel() {
+    if [[ ${KERNEL:-} == /* ]]; then
+        [[ -z ${SERIES:-}${ARCH:-} ]] || die "KERNEL names a folder, so unset SERIES and ARCH"
+        OWN_KERNEL=$KERNEL KERNEL=stock ARCH=x86_64
+    fi
+    [[ -z ${OWN_KERNEL:-} ]] || return 0
     KERNEL=$(clean "${KERNEL:-stock}") SERIES=$(clean "${SERIES:-}")
     ARCH=$(clean "${ARCH:-x86_64}") PAGES=$(clean "${PAGES:-4k}")
     # Kbuild would read it.
     export -n ARCH
-    [[ $KERNEL == stock || $KERNEL == debug ]] || die "KERNEL is '$KERNEL': use stock or debug"
+    [[ $KERNEL == stock || $KERNEL == debug ]] || die "KERNEL is '$KERNEL': use stock, debug, or the path of a folder, with a slash in it"
     case $ARCH in
     x86_64 | x86-64 | x86 | amd64) ARCH=x86_64 ;;
     arm64 | aarch64) ARCH=arm64 SERIES=${SERIES:-$STABLE_SERIES} ;;
@@ -152,12 +163,18 @@ choose_kernel() {
         die "SERIES is '$SERIES': use a series such as $STABLE_SERIES"
 }
 
-is_backports_series() { [[ ! -v SUITE_OF[$SERIES] ]]; }
+is_backports_series() { [[ -z ${OWN_KERNEL:-} && ! -v SUITE_OF[$SERIES] ]]; }
 
 # Sets KDIR, RELEASE, KERNEL_IMAGE, KERNEL_MAKE (extra make arguments) and KERNEL_NAME.
 prepare_kernel() {
     choose_kernel
     need build
+    if [[ -n ${OWN_KERNEL:-} ]]; then
+        # A kernel's own build tools need these libraries.
+        need own-kernel
+        prepare_own_kernel
+        return
+    fi
     SERIES_DIR=/cache/linux-$SERIES KERNEL_NAME=$KERNEL-$SERIES KERNEL_MAKE=()
     if is_backports_series; then
         prepare_backports_kernel

@@ -7,14 +7,32 @@ ARM64_GROUPS='abi:: stale:: races:: monitor:: selftest::'
 # Every group but `integration`, which runs on two threads.
 mapfile -t ALONE_GROUPS < <(sed -n '/integration/!s/^mod \([a-z_]*\).*/\1/p' "$CHECKOUT/vm-tests/tests/main.rs")
 
-# Prints "NAME REASON" for each line of not-offered.txt that names the prepared kernel.
-not_offered() {
-    local name kernels reason kernel
-    while read -r name kernels reason; do
-        for kernel in "$SERIES" "$KERNEL" "$ARCH" "${PAGES:-}"; do
-            [[ ,$kernels, != *,$kernel,* ]] || { echo "$name $reason" && break; }
+# listed_for KERNEL...: prints the names that not-offered.txt lists for any of those.
+listed_for() {
+    local name kernels kernel
+    while read -r name kernels _; do
+        for kernel; do
+            [[ ,$kernels, != *,$kernel,* ]] || { echo "$name" && break; }
         done
-    done < <(grep -v '^#' "$CHECKOUT/vm-tests/not-offered.txt")
+    done < <(grep '^[a-z]' "$CHECKOUT/vm-tests/not-offered.txt")
+}
+
+# Prints the first word of each line of the user's own list.
+listed_by_the_user() {
+    local name
+    while read -r name _ || [[ -n $name ]]; do
+        [[ ${name,,} =~ ^[a-z0-9_:/-]+$ ]] ||
+            die "$NOT_OFFERED has '$name', which names no test or feature: see vm-tests/not-offered.txt"
+        echo "${name,,}"
+    done < <(sed -E 's/^\xef\xbb\xbf//; s/#.*|\r//g; /^\s*$/d' "${NOT_OFFERED:-/dev/null}")
+}
+
+# Prints the name of each test and feature that the prepared kernel does not offer.
+not_offered() {
+    local names
+    names=$(listed_for "$SERIES" "$KERNEL" "$ARCH" "${PAGES:-4k}" && listed_by_the_user)
+    # shellcheck disable=SC2046,SC2086 # They are plain words.
+    printf '%s\n' $names $(listed_for $(printf 'no-%s ' $names)) | sort -u
 }
 
 # run_vm_tests ARGUMENTS: one boot. On the debug kernel it ends with the search for leaks.
@@ -31,7 +49,7 @@ run_vm_tests() {
     fi
     if [[ $1 == *old_stacks* ]]; then build_old_stacks; else command+=" --skip old_stacks::"; fi
     if [[ $1 == *other_mpis* ]]; then build_other_mpis; else command+=" --skip other_mpis::"; fi
-    lacks=$(not_offered | cut -d' ' -f1)
+    lacks=$(not_offered)
     while read -r name; do
         [[ $name != *::* ]] || command+=" --skip $name"
     done <<<"$lacks"
@@ -47,7 +65,7 @@ run_vm_tests() {
     log=$(log_for "vm tests $KERNEL_NAME $BUILD")
     boot "$command" | tee "$log" | { grep --line-buffered -aEv '\.\.\. ok( <.*)?$|^$' || true; }
     grep -aq '^test result: ok\. [1-9]' "$log" || die "no VM test matches '$1'"
-    echo "not offered by $KERNEL_NAME: $(wc -w <<<"$lacks"), listed in vm-tests/not-offered.txt"
+    echo "not offered by $KERNEL_NAME: $(wc -w <<<"$lacks"), listed in vm-tests/not-offered.txt${NOT_OFFERED:+ and $NOT_OFFERED}"
 }
 
 # `make test-vm`. On arm64 it tries both page sizes, unless PAGES names one.
@@ -96,6 +114,8 @@ test_every_kernel() {
     done
     on ARCH=arm64
     on SERIES="$STABLE_SERIES" FILTER="old_stacks:: other_mpis::"
+    on SERIES="$STABLE_SERIES" FILTER="stale:: races:: cache::" \
+        NOT_OFFERED="$CHECKOUT/vm-tests/without-io_uring.txt"
     on_backports SERIES=7.2
     for portable in 0 1; do
         on_backports PORTABLE=$portable

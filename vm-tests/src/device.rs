@@ -27,7 +27,8 @@ pub const ALL_FEATURES: u32 = FEATURE_REASONS
     | FEATURE_CERTAIN
     | FEATURE_CAUSE
     | FEATURE_SIGNAL
-    | FEATURE_IDENTIFY;
+    | FEATURE_IDENTIFY
+    | FEATURE_PRIVATE_FRAMES;
 
 pub struct Dev {
     pub file: File,
@@ -122,6 +123,19 @@ impl Dev {
                 return events;
             }
         }
+    }
+
+    /// `ids` must be a bad address, or that of room for `pages` of them.
+    pub fn identify_into(&self, start: usize, pages: u64, ids: usize) -> Result<()> {
+        let request = IdentifyIoctl { start: start as u64, pages, ids: ids as u64 };
+        self.ioctl(IDENTIFY_PAGES, &raw const request as usize)
+    }
+
+    /// The ids of `N` pages.
+    pub fn ids<const N: usize>(&self, start: usize) -> [u32; N] {
+        let mut ids = [0; N];
+        self.identify_into(start, N as u64, ids.as_mut_ptr() as usize).unwrap();
+        ids
     }
 
     pub fn cookies(&self) -> Vec<u64> {

@@ -8,8 +8,8 @@ use std::{
 use ummunotify_selftest::{calls, memory};
 pub use ummunotify_selftest::{
     calls::{
-        advise, attach_segment, detach_segment, guard_and_release, load, map, migrate, protect,
-        remap, stamp, store, ANONYMOUS, READ_WRITE,
+        advise, attach_segment, detach_segment, guard_and_release, load, map, migrate, node_of,
+        protect, remap, stamp, store, ANONYMOUS, READ_WRITE,
     },
     memory::{memfd, Kind},
 };

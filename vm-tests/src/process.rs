@@ -71,8 +71,12 @@ pub fn in_child(body: impl FnOnce()) {
 }
 
 pub fn become_nobody() {
-    unistd::setgid(65534.into()).unwrap();
-    unistd::setuid(Uid::from_raw(65534)).unwrap();
+    become_user(65534);
+}
+
+pub fn become_user(id: u32) {
+    unistd::setgid(id.into()).unwrap();
+    unistd::setuid(Uid::from_raw(id)).unwrap();
     // Changing user took away our own /proc files.
     nix::sys::prctl::set_dumpable(true).unwrap();
 }

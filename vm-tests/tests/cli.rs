@@ -43,7 +43,14 @@ fn the_doctor_warns_where_io_uring_is_blocked() {
     assert_eq!(doctor(NOBODY, "", (0, ["ok"; 5]))[6]["status"], "ok");
     let _blocked = system::Knob::set("/proc/sys/kernel/io_uring_disabled", "2");
     let checks = doctor(NOBODY, "", (0, ["ok"; 5]));
-    assert!(checks[6]["status"] == "warn" && says(&checks[6]["cure"], "Docker"));
+    assert!(checks[6]["status"] == "warn" && says(&checks[6]["detail"], "io_uring_disabled"));
+}
+
+#[test]
+fn the_doctor_fails_a_module_that_reveals_frames() {
+    let checks =
+        doctor(NOBODY, "LD_PRELOAD=libold-module.so", (1, ["ok", "fail", "skip", "ok", "skip"]));
+    assert!(says(&checks[1]["detail"], "physical addresses") && says(&checks[1]["cure"], "reload"));
 }
 
 #[test]

@@ -97,6 +97,19 @@ fn each_allocation_fails_in_turn() {
     });
 }
 
+#[test]
+fn a_read_after_a_neighbours_flood_allocates_nothing() {
+    let _knob = Knob::set("/sys/kernel/debug/failslab/ignore-gfp-wait", "N");
+    in_child(|| {
+        let (memory, dev) = (Mapping::shared(1), Dev::open());
+        (0..1100).for_each(|cookie| dev.register(memory.range(), cookie).unwrap());
+        in_child(|| (0..20).for_each(|_| memory.punch().map(|()| memory.populate()).unwrap()));
+        let mut event = Event::default();
+        let buffer = (&raw mut event).addr();
+        assert_eq!(failing_each(|| dev.read_at(buffer, 32), drop), (32, 0, 0));
+    });
+}
+
 /// The harness runs this after all the others.
 #[test]
 fn nothing_has_leaked() {

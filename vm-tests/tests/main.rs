@@ -11,9 +11,11 @@ mod abi {
     mod fdinfo;
     mod features;
     mod filter;
+    mod ids;
     mod ioctl;
     mod mmap;
     mod open;
+    mod proof;
     mod read;
     mod wake;
 }

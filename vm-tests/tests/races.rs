@@ -1,7 +1,14 @@
 //! The selftest's races, also under signals and with the in-flight table overflowing.
 
 use ummunotify_selftest::{pin::Oracle, races::*, Trial};
-use vm_tests::{device::*, memory::*, page_size, process::*, system};
+use vm_tests::{
+    device::*,
+    memory::*,
+    page_size,
+    pin::{long_term, oracles},
+    process::*,
+    system,
+};
 
 #[track_caller]
 pub fn passes(race: Race, trial: Trial) {
@@ -13,8 +20,8 @@ fn against_dontneed() -> impl Iterator<Item = Race> {
 }
 
 #[test]
-fn a_fixed_buffer_that_is_pinned_during_a_zap_is_never_silently_stale() {
-    RACES.into_iter().for_each(|race| passes(race, race.run(&[Oracle::IoUring])));
+fn a_buffer_that_is_pinned_during_a_zap_is_never_silently_stale() {
+    RACES.into_iter().for_each(|race| passes(race, race.run(&[long_term()])));
 }
 
 #[test]
@@ -25,7 +32,7 @@ fn a_page_that_is_spliced_during_a_zap_is_never_silently_stale() {
 #[test]
 fn signals_do_not_cut_the_wait_short() {
     for race in against_dontneed() {
-        in_child(|| in_signal_storm(|| passes(race, race.run_here(&Oracle::ALL))));
+        in_child(|| in_signal_storm(|| passes(race, race.run_here(&oracles()))));
     }
 }
 
@@ -41,7 +48,7 @@ fn the_guarantee_holds_when_the_in_flight_table_overflows() {
                     own.clone().step_by(page_size()).for_each(|page| store(page, 1));
                     discard(own);
                 };
-                beside(3, noise, || passes(race, race.run_here(&Oracle::ALL)));
+                beside(3, noise, || passes(race, race.run_here(&oracles())));
             });
         }
     }

@@ -2,7 +2,8 @@
 
 use crate::{harm::random, races::passes};
 use std::time::{Duration, Instant, SystemTime};
-use ummunotify_selftest::{pin::Oracle, races::RACES};
+use ummunotify_selftest::races::RACES;
+use vm_tests::pin::oracles;
 
 #[test]
 fn for_minutes() {
@@ -13,8 +14,9 @@ fn for_minutes() {
         let seed = first + rounds;
         random::one_thread(seed..seed + 1);
         random::many_threads(seed..seed + 1);
+        random::many_files(seed..seed + 1);
         let race = RACES[rounds as usize % RACES.len()];
-        passes(race, race.run(&Oracle::ALL));
+        passes(race, race.run(&oracles()));
         rounds += 1;
     }
     println!("{rounds} rounds, with seeds from {first}");

@@ -49,7 +49,9 @@ fn another_address_space_is_refused() {
 }
 
 #[test]
-fn too_many_in_flight_slots_stop_the_load() {
+fn too_many_in_flight_slots_or_files_stop_the_load() {
+    assert_eq!(Settings { max_files: 65_536, ..SETTINGS }.objection(), None);
+    assert!(Settings { max_files: 65_537, ..SETTINGS }.objection().is_some());
     assert_eq!(Settings { in_flight_slots: 1024, ..SETTINGS }.objection(), None);
     assert!(Settings { in_flight_slots: 1025, ..SETTINGS }.objection().is_some());
 }
@@ -168,6 +170,6 @@ fn closes_are_counted_only_on_request() {
     for (features, expected) in [(uapi::FEATURE_CLOSES, 1), (uapi::FEATURE_REASONS, 0)] {
         let device = Device::open(defaults(), features);
         device.file.flush();
-        assert_eq!(device.outlet.closes.get(), expected);
+        assert_eq!(device.page.closes.get(), expected);
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     quota::Quotas,
     settings::{Limits, Settings},
     span::Span,
-    sys::{backend, user::Writer, Arc, Invalidation, Kind, Outlet, Result},
+    sys::{backend, user::Writer, Arc, CounterPage, Invalidation, Kind, Result},
     uapi::{self, Event},
 };
 use fastrand::Rng;
@@ -24,13 +24,19 @@ pub fn bytes(pages: std::ops::Range<usize>) -> Span {
     Span { first: pages.start * 4096, last: pages.end * 4096 - 1 }
 }
 
+/// The module's own limits, but with a budget that never runs out: time stands still here.
 pub fn defaults() -> Limits {
-    SETTINGS.limits(64 << 30)
+    Limits { budget: usize::MAX, ..SETTINGS.limits(64 << 30) }
+}
+
+/// The same, with every invalidation of more than `most_marks` regions deferred.
+pub fn marking(most_marks: usize) -> Limits {
+    Limits { most_marks, free_marks: most_marks.min(2), ..defaults() }
 }
 
 pub struct Device {
     pub file: OpenFile,
-    pub outlet: Arc<Outlet>,
+    pub page: Arc<CounterPage>,
 }
 
 impl Device {
@@ -39,10 +45,10 @@ impl Device {
     }
 
     pub fn under(quotas: &Arc<Quotas>, mut features: u32) -> Result<Self> {
-        let outlet = Arc::<Outlet>::default();
-        let file = OpenFile::open(quotas, outlet.clone(), true)?;
+        let page = Arc::<CounterPage>::default();
+        let file = OpenFile::open(quotas, page.clone(), true)?;
         file.ioctl(uapi::EXCHANGE_FEATURES, &raw mut features as usize)?;
-        Ok(Self { file, outlet })
+        Ok(Self { file, page })
     }
 
     pub fn register(&self, span: Span, cookie: u64) -> Result {
@@ -80,7 +86,7 @@ impl Device {
     }
 
     pub fn counter(&self) -> u64 {
-        self.outlet.counter.get()
+        self.page.counter.get()
     }
 
     pub fn info(&self, wanted: &str) -> u64 {

@@ -41,7 +41,7 @@ impl Model {
         Ok(())
     }
 
-    fn strike(&mut self, span: Span, reason: u32) {
+    fn invalidate(&mut self, span: Span, reason: u32) {
         let before = self.counter;
         self.invalidations += 1;
         for (&cookie, region) in self.regions.iter_mut().filter(|(_, r)| r.span.overlaps(span)) {
@@ -98,7 +98,7 @@ impl Model {
             9..15 => {
                 let (kind, reason) = random_kind(rng);
                 invalidate(span, kind);
-                self.strike(span, reason);
+                self.invalidate(span, reason);
             }
             15..19 => {
                 let room = rng.usize(1..8);
@@ -109,7 +109,7 @@ impl Model {
                 assert_eq!(device.read_into_a_bad_buffer(), Err(error));
             }
         }
-        assert_eq!((device.counter(), device.outlet.signals.get()), (self.counter, self.signals));
+        assert_eq!((device.counter(), device.page.signals.get()), (self.counter, self.signals));
         assert_eq!(device.file.is_readable(), self.owes_last);
         assert_eq!(device.info("regions"), self.regions.len() as u64);
         assert_eq!(device.info("pending"), self.waiting().count() as u64);
@@ -120,8 +120,8 @@ impl Model {
 fn every_call_gives_what_the_model_does() {
     for seed in 0..200 {
         println!("seed {seed}");
-        // As many regions as a strike may mark.
-        let limits = Limits { regions: LIMIT, strike_marks: LIMIT, ..defaults() };
+        // As many regions as an invalidation may mark.
+        let limits = Limits { regions: LIMIT, most_marks: LIMIT, ..defaults() };
         let device = Device::open(limits, uapi::FEATURE_REASONS);
         let (mut model, mut rng) = (Model::default(), Rng::with_seed(seed));
         (0..500).for_each(|_| model.step(&device, &mut rng));

@@ -10,11 +10,13 @@ use kmod::*;
 
 mod calls;
 mod causes;
+mod comparisons;
 mod device;
 mod exact;
-mod frames;
+mod files;
+
 mod in_flight_table;
+mod kept_pins;
 mod neighbours;
 mod racing;
 mod shapes;
-mod verdicts;

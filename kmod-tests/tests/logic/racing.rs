@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The guarantee, with invalidations that start and end at every point where a call lets go of
-//! the spinlock. The log and the in-flight table are tiny. Extra events are allowed, and a missing
+//! the spinlock. The in-flight table is tiny, most invalidations are deferred, and a second file takes
+//! part in the scans. Extra events are allowed, and a missing
 //! one is not.
 //!
 //! A client pins a region when the call that registered it, or that returned its event, is over.
@@ -9,6 +10,7 @@
 
 use crate::{
     device::*,
+    quota::Quotas,
     settings::Limits,
     span::Span,
     sys::{
@@ -37,7 +39,7 @@ struct Region {
 }
 
 impl Region {
-    fn strike(&mut self, span: Span, reasons: u32) {
+    fn invalidate(&mut self, span: Span, reasons: u32) {
         if span.overlaps(self.span) {
             let hull = span.clip(self.span);
             let old = self.untold.unwrap_or(Untold { hull, reasons });
@@ -61,7 +63,7 @@ impl World {
         self.next_key += 1;
         let invalidation = Invalidation { key: self.next_key, span, kind };
         backend::start(&invalidation);
-        self.regions.values_mut().for_each(|region| region.strike(span, reason));
+        self.regions.values_mut().for_each(|region| region.invalidate(span, reason));
         self.under_way.push((invalidation, reason));
     }
 
@@ -83,7 +85,7 @@ impl World {
     /// The client pins the region now.
     fn pin(&mut self, cookie: u64, span: Span, is_one_shot: bool) {
         let mut region = Region { span, is_one_shot, untold: None };
-        self.under_way.iter().for_each(|(other, reason)| region.strike(other.span, *reason));
+        self.under_way.iter().for_each(|(other, reason)| region.invalidate(other.span, *reason));
         self.regions.insert(cookie, region);
     }
 
@@ -115,7 +117,7 @@ impl Client {
             assert_eq!(told.clip(span), told);
             assert!(event.flags & uapi::EVENT_FLAG_HINT != 0 || told == span);
             if let Some(Untold { hull, reasons }) = due.remove(&cookie) {
-                // A one-shot region does not hear of strikes while a failed read has it out.
+                // A one-shot region does not hear of invalidations while a failed read has it out.
                 let reasons = if is_one_shot { 0 } else { reasons };
                 assert_eq!((hull.clip(told), event.flags & reasons), (hull, reasons));
             }
@@ -184,10 +186,11 @@ impl Client {
 fn run(seed: u64, steps: usize) {
     let mut rng = Rng::with_seed(seed);
     let in_flight_slots = rng.choice([0, 1, 2, 16]).unwrap();
-    let (strike_marks, log_marks, notes) = (rng.usize(1..6), rng.usize(1..6), rng.usize(1..4));
-    let limits =
-        Limits { regions: 25, in_flight_slots, strike_marks, log_marks, notes, ..defaults() };
-    let device = Device::open(limits, !0);
+    let (most_marks, searches) = (rng.usize(1..6), rng.usize(1..6));
+    let limits = Limits { regions: 25, in_flight_slots, searches, ..marking(most_marks) };
+    let quotas = Quotas::new(limits).unwrap();
+    let open = || Device::under(&quotas, !0).unwrap();
+    let (device, mut other) = (open(), open());
     // This subscribes, which in a kernel waits for all that is under way.
     device.register(Span::default(), 0).and(device.unregister(0)).unwrap();
 
@@ -198,7 +201,16 @@ fn run(seed: u64, steps: usize) {
         world.borrow_mut().run(pause);
         false
     })));
-    (0..steps).for_each(|_| client.step(&mut rng));
+    for _ in 0..steps {
+        client.step(&mut rng);
+        match rng.u8(..64) {
+            0 => other = open(),
+            1..5 => _ = other.register(random_span(&mut rng), rng.u64(..24)),
+            5..7 => _ = other.unregister(rng.u64(..24)),
+            7..12 => _ = other.read(rng.usize(1..4)),
+            _ => {}
+        }
+    }
     SCHEDULER.set(None);
 }
 
@@ -222,7 +234,7 @@ fn soak() {
     for seed in first..first + operations.div_ceil(STEPS) {
         let outcome = std::panic::catch_unwind(|| {
             run(seed, STEPS as usize);
-            crate::frames::run(seed, STEPS as usize / 20);
+            crate::kept_pins::run(seed, STEPS as usize / 20);
         });
         assert!(outcome.is_ok(), "failed: repeat it with SEED={seed}");
     }

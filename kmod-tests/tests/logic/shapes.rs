@@ -17,14 +17,14 @@ use std::collections::BTreeMap;
 
 /// Invalidates `span`, and checks the counter and the events against a search of every region.
 fn check(device: &Device, regions: &BTreeMap<u64, Span>, span: Span, limits: Limits) {
-    let strike = regions.iter().filter(|(_, region)| region.overlaps(span));
-    let mut expected = Vec::from_iter(strike.map(|(&cookie, region)| (region.first, cookie)));
+    let overlapping = regions.iter().filter(|(_, region)| region.overlaps(span));
+    let mut expected = Vec::from_iter(overlapping.map(|(&cookie, region)| (region.first, cookie)));
     expected.sort();
-    let (before, is_large) = (device.counter(), expected.len() > limits.strike_marks);
+    let (before, is_large) = (device.counter(), expected.len() > limits.most_marks);
     invalidate(span, Kind::Unmap);
     let gain = if is_large { limits.regions } else { expected.len() };
     assert_eq!(device.counter() - before, gain as u64);
-    assert_eq!(device.info("pending"), expected.len().min(limits.strike_marks) as u64);
+    assert_eq!(device.info("pending"), expected.len().min(limits.most_marks) as u64);
 
     let mut events = device.read(expected.len() + 1).unwrap_or_default();
     events.retain(|event| event.kind == uapi::EVENT_TYPE_INVAL);
@@ -45,22 +45,22 @@ fn check_all(regions: impl Iterator<Item = Span>, span: Span) {
 }
 
 #[test]
-fn a_strike_marks_only_so_many_regions_and_the_reader_the_rest() {
-    assert_eq!(defaults().strike_marks, 1024);
+fn a_most_marks_only_so_many_regions_and_the_reader_the_rest() {
+    assert_eq!(defaults().most_marks, 1024);
     for count in [1024, 1025, 3000] {
         check_all((0..count).map(|_| Span::default()), Span::default());
     }
 }
 
 #[test]
-fn a_strike_is_exact_for_1024_long_regions_among_many_short_ones() {
+fn an_invalidation_is_exact_for_1024_long_regions_among_many_short_ones() {
     let end = Span { first: 1 << 20, last: 1 << 20 };
     let region = |first| Span { first, last: if first % 256 == 0 { end.last } else { first } };
     check_all((0..1 << 18).map(region), end);
 }
 
 #[test]
-fn a_reader_that_is_killed_leaves_the_rest_of_the_log_to_the_next() {
+fn a_reader_that_is_killed_leaves_the_rest_of_the_scan_to_the_next() {
     let device = Device::open(defaults(), 0);
     (0..3000).for_each(|cookie| device.register(Span::default(), cookie).unwrap());
     invalidate(Span::default(), Kind::Unmap);
@@ -92,7 +92,7 @@ fn every_overlap_is_found_as_regions_come_and_go() {
     for seed in 0..20 {
         println!("seed {seed}");
         let mut rng = Rng::with_seed(seed);
-        let limits = Limits { strike_marks: rng.usize(1..100), ..defaults() };
+        let limits = marking(rng.usize(1..100));
         let (device, mut regions) = (Device::open(limits, 0), BTreeMap::new());
         // Half of these have paths that differ only at the end.
         let cookies = Vec::from_iter((0..200).flat_map(|n| [n + 1, UNSCRAMBLE.wrapping_mul(!n)]));

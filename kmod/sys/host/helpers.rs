@@ -3,12 +3,12 @@
 //! One CPU, and page tables that a test fills in.
 
 use super::{backend::scheduler, page_size, Caller};
+use crate::span::Span;
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     marker::PhantomData,
-    num::NonZeroU64,
 };
 
 /// A page that is not as it started.
@@ -17,6 +17,8 @@ pub(crate) enum Page {
     Mapped(u64),
     /// It has no entry, and a fault would find this frame.
     Reclaimed(u64),
+    /// It has no entry, and no fault may be made for it.
+    Hidden(u64),
     Gone,
 }
 
@@ -27,9 +29,12 @@ thread_local! {
     pub(crate) static IS_FOREIGN: Cell<bool> = const { Cell::new(false) };
     pub(crate) static IS_HOUSEKEEPING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static IS_HUGETLB: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static IS_COPY_ON_WRITE: Cell<bool> = const { Cell::new(false) };
+    /// How many pages have been walked under the spinlock.
+    pub(crate) static RECORDED_PAGES: Cell<usize> = const { Cell::new(0) };
     pub(crate) static OWN_CAUSE: Cell<u32> = const { Cell::new(crate::uapi::CAUSE_FAULT) };
     pub(crate) static SIGNALS: Cell<u32> = const { Cell::new(0) };
-    pub(crate) static TICK: Cell<u64> = const { Cell::new(0) };
+    pub(crate) static PERIOD: Cell<u64> = const { Cell::new(0) };
 }
 
 pub(crate) fn page(number: usize) -> Page {
@@ -49,44 +54,46 @@ pub(crate) fn this_cpu() -> usize {
     0
 }
 
-pub(crate) fn tick() -> u64 {
-    TICK.get()
+pub(crate) fn budget_period() -> u64 {
+    PERIOD.get()
 }
 
 pub(crate) fn is_housekeeping() -> bool {
     IS_HOUSEKEEPING.get()
 }
 
-pub(crate) fn own_cause(_address: usize) -> u32 {
+pub(crate) fn own_cause(_address: usize, _span: Span) -> u32 {
     OWN_CAUSE.get()
 }
 
 pub(crate) const THREAD: u32 = 77;
 
-pub(crate) fn interrupt() -> u32 {
+pub(crate) fn signal_caller() -> u32 {
     SIGNALS.set(SIGNALS.get() + 1);
     THREAD
 }
 
-pub(crate) fn disguise(salt: usize, secret: u64) -> u32 {
-    salt as u32 ^ secret as u32
+pub(crate) struct Key;
+
+impl Key {
+    pub(crate) fn random() -> Self {
+        Self
+    }
 }
 
-pub(crate) fn await_notifiers() {}
-
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Tables<'a> {
+pub(crate) struct PageTables<'a> {
     /// Whether other tasks can run during a walk.
     is_unlocked: bool,
     lifetime: PhantomData<&'a ()>,
 }
 
-impl Tables<'_> {
+impl PageTables<'_> {
     pub(crate) fn are_foreign(self) -> bool {
         IS_FOREIGN.get()
     }
 
-    pub(crate) fn digest(self, start: usize, pages: usize) -> Option<NonZeroU64> {
+    pub(crate) fn digest(self, _key: &Key, start: usize, pages: usize) -> Option<u64> {
         let (first, mut hasher) = (start / page_size(), DefaultHasher::new());
         assert!(pages > 0 && first % 512 + pages <= 512);
         for number in first..first + pages {
@@ -97,25 +104,32 @@ impl Tables<'_> {
         }
         if self.is_unlocked {
             scheduler::pause(scheduler::Pause::Unlocked);
+        } else {
+            RECORDED_PAGES.set(RECORDED_PAGES.get() + pages);
         }
-        NonZeroU64::new(hasher.finish())
+        Some(hasher.finish())
     }
 }
 
 impl Caller<'_> {
-    pub(crate) fn tables(&self) -> Tables<'_> {
-        Tables {
+    pub(crate) fn tables(&self) -> PageTables<'_> {
+        PageTables {
             is_unlocked: true,
             lifetime: PhantomData,
         }
     }
 
-    pub(crate) fn map_again(&self, start: usize, pages: usize) {
-        for number in start / page_size()..start / page_size() + pages {
+    pub(crate) fn find_absent_page(&self, start: usize, pages: usize) -> bool {
+        (start / page_size()..start / page_size() + pages).any(|number| {
             if let Page::Reclaimed(frame) = page(number) {
                 PAGES.with_borrow_mut(|pages| pages.insert(number, Page::Mapped(frame)));
             }
-        }
+            page(number) == Page::Gone
+        })
+    }
+
+    pub(crate) fn is_copy_on_write(&self, _start: usize, _pages: usize) -> bool {
+        IS_COPY_ON_WRITE.get()
     }
 
     pub(crate) fn has_hugetlb(&self, _first: usize, _last: usize) -> bool {

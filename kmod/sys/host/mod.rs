@@ -7,7 +7,7 @@
 pub(crate) mod scheduler;
 mod sync;
 
-use super::{Error, Invalidation, Result, Sleep, Tables};
+use super::{Error, Invalidation, PageTables, Result, Sleep};
 use crate::watcher::Watcher;
 use std::cell::{Cell, RefCell};
 
@@ -30,11 +30,10 @@ thread_local! {
     static SUBSCRIBERS: RefCell<Vec<Arc<Watcher>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Tells every subscriber, as the kernel does. One may unsubscribe meanwhile.
+/// Tells every subscriber, as the kernel does.
 pub(crate) fn start(invalidation: &Invalidation) {
-    let all = SUBSCRIBERS.with_borrow(Vec::clone);
-    all.iter()
-        .for_each(|one| one.start(invalidation, Tables::default()));
+    let tables = PageTables::default();
+    SUBSCRIBERS.with_borrow(|all| all.iter().for_each(|one| one.start(invalidation, tables)));
 }
 
 pub(crate) fn end(invalidation: &Invalidation) {
@@ -108,7 +107,7 @@ pub(crate) unsafe fn copy_out(to: usize, from: *const u8, len: usize) -> bool {
 }
 
 #[derive(Default)]
-pub(crate) struct Outlet {
+pub(crate) struct CounterPage {
     pub(crate) counter: Cell<u64>,
     pub(crate) closes: Cell<u64>,
     /// How many times SIGIO would have been sent.
@@ -118,7 +117,7 @@ pub(crate) struct Outlet {
     readers: WaitQueue,
 }
 
-impl Outlet {
+impl CounterPage {
     pub(crate) fn publish(&self, value: u64) {
         self.counter.set(value);
     }

@@ -16,10 +16,6 @@ struct umn_watcher;
  */
 enum umn_kind {
   umn_kind_Unmap,
-  /**
-   * An unmap by a task of another address space, as in an older kernel's hugetlb hole punch.
-   */
-  umn_kind_ForeignUnmap,
   umn_kind_ProtectionVma,
   umn_kind_ProtectionPage,
   umn_kind_SoftDirty,
@@ -39,9 +35,9 @@ struct seq_file;
 
 struct spinlock;
 
-struct umn_link;
+struct umn_counter_page;
 
-struct umn_outlet;
+struct umn_link;
 
 struct wait_queue_head;
 
@@ -115,7 +111,7 @@ int umn_rs_check_mmap(const struct umn_opened *opened,
 
 bool umn_rs_is_readable(const struct umn_opened *opened);
 
-struct umn_outlet *umn_rs_outlet(const struct umn_opened *opened);
+struct umn_counter_page *umn_rs_counter_page(const struct umn_opened *opened);
 
 /**
  * # Safety
@@ -210,16 +206,16 @@ extern void umn_waiter_finish(struct umn_waiter *waiter, struct wait_queue_head 
 /**
  * `readers` must outlive the result.
  */
-extern struct umn_outlet *umn_outlet_new(struct wait_queue_head *readers);
+extern struct umn_counter_page *umn_counter_page_new(struct wait_queue_head *readers);
 
-extern void umn_outlet_free(struct umn_outlet *outlet);
+extern void umn_counter_page_free(struct umn_counter_page *counter);
 
-extern uint64_t *umn_outlet_counter(struct umn_outlet *outlet);
+extern uint64_t *umn_counter_page_words(struct umn_counter_page *counter);
 
 /**
  * Sends SIGIO.
  */
-extern void umn_outlet_signal(struct umn_outlet *outlet);
+extern void umn_counter_page_signal(struct umn_counter_page *counter);
 
 /**
  * Takes a reference to the caller's `mm`. Returns null in a kernel thread.

@@ -8,7 +8,7 @@ use super::{boxed, ffi, Arc, Box};
 use crate::{
     quota::Quotas,
     settings::Settings,
-    sys::{opened::Opened, user::Writer, Error, Invalidation, Kind, Tables},
+    sys::{opened::Opened, user::Writer, Error, Invalidation, Kind, PageTables},
     watcher::Watcher,
 };
 use core::{
@@ -87,8 +87,8 @@ extern "C" fn umn_rs_is_readable(opened: &Opened) -> bool {
 }
 
 #[no_mangle]
-extern "C" fn umn_rs_outlet(opened: &Opened) -> NonNull<ffi::umn_outlet> {
-    opened.outlet.raw()
+extern "C" fn umn_rs_counter_page(opened: &Opened) -> NonNull<ffi::umn_counter_page> {
+    opened.counter.raw()
 }
 
 /// # Safety
@@ -115,7 +115,7 @@ unsafe extern "C" fn umn_rs_start(
 ) {
     if let Some(invalidation) = Invalidation::new(key, start, end, kind) {
         // SAFETY: We are inside one of its notifiers.
-        watcher.start(&invalidation, unsafe { Tables::new(mm.cast()) });
+        watcher.start(&invalidation, unsafe { PageTables::new(mm.cast()) });
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) struct seq_file;
 pub(crate) struct spinlock;
 pub(crate) struct wait_queue_head;
 pub(crate) struct umn_link;
-pub(crate) struct umn_outlet;
+pub(crate) struct umn_counter_page;
 
 /// Room for a `struct wait_queue_entry`.
 #[derive(Default)]
@@ -69,11 +69,13 @@ extern "C" {
     pub(crate) fn umn_waiter_finish(waiter: *mut umn_waiter, queue: NonNull<wait_queue_head>);
 
     /// `readers` must outlive the result.
-    pub(crate) fn umn_outlet_new(readers: NonNull<wait_queue_head>) -> Option<NonNull<umn_outlet>>;
-    pub(crate) fn umn_outlet_free(outlet: NonNull<umn_outlet>);
-    pub(crate) fn umn_outlet_counter(outlet: NonNull<umn_outlet>) -> NonNull<u64>;
+    pub(crate) fn umn_counter_page_new(
+        readers: NonNull<wait_queue_head>,
+    ) -> Option<NonNull<umn_counter_page>>;
+    pub(crate) fn umn_counter_page_free(counter: NonNull<umn_counter_page>);
+    pub(crate) fn umn_counter_page_words(counter: NonNull<umn_counter_page>) -> NonNull<u64>;
     /// Sends SIGIO.
-    pub(crate) fn umn_outlet_signal(outlet: NonNull<umn_outlet>);
+    pub(crate) fn umn_counter_page_signal(counter: NonNull<umn_counter_page>);
 
     /// Takes a reference to the caller's `mm`. Returns null in a kernel thread.
     pub(crate) fn umn_mm_grab() -> Option<NonNull<mm_struct>>;

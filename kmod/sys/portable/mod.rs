@@ -13,17 +13,17 @@
 //! `ffi.rs` and `entry.rs` declare the two directions of the boundary, and `boundary.h` is
 //! generated from them.
 
+mod counter_page;
 mod entry;
 mod ffi;
 mod heap;
 mod notifier;
-mod outlet;
 mod sync;
 
+pub(crate) use counter_page::CounterPage;
 pub(crate) use ffi::{umn_copy_in as copy_in, umn_copy_out as copy_out};
 pub(crate) use heap::{boxed, defaults, shared, Arc, Box, Slice};
 pub(crate) use notifier::{AddressSpace, Caller, Subscription};
-pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
 pub(crate) fn current_user() -> u32 {

@@ -4,7 +4,7 @@
 
 use super::{ffi, heap::Allocation, Arc};
 use crate::{
-    sys::{Error, Result, Tables},
+    sys::{Error, PageTables, Result},
     watcher::Watcher,
 };
 use core::{marker::PhantomData, mem::ManuallyDrop, ptr::NonNull};
@@ -69,9 +69,9 @@ impl Caller<'_> {
         mapping.is_accessible && !mapping.is_a_drivers
     }
 
-    pub(crate) fn tables(&self) -> Tables<'_> {
+    pub(crate) fn tables(&self) -> PageTables<'_> {
         // SAFETY: The calling task is a user of the `mm`, by the type invariant.
-        unsafe { Tables::new(self.1 .0.as_ptr().cast()) }
+        unsafe { PageTables::new(self.1 .0.as_ptr().cast()) }
     }
 
     pub(crate) fn has_signal(&self) -> bool {

@@ -178,7 +178,7 @@ impl Operations {
         // SAFETY: The file is ours, and the VFS holds it open.
         let opened = unsafe { Self::opened(file) };
         // SAFETY: `opened` holds the queue until `release`, and pollers leave it before that.
-        unsafe { bindings::poll_wait(file, opened.outlet.readers.raw(), table) };
+        unsafe { bindings::poll_wait(file, opened.counter.readers.raw(), table) };
         if opened.file.is_readable() {
             bindings::POLLIN | bindings::POLLRDNORM
         } else {
@@ -188,7 +188,7 @@ impl Operations {
 
     unsafe extern "C" fn fasync(fd: c_int, file: *mut bindings::file, on: c_int) -> c_int {
         // SAFETY: The file is ours, and the VFS holds it open.
-        let list = unsafe { Self::opened(file) }.outlet.fasync.get();
+        let list = unsafe { Self::opened(file) }.counter.fasync.get();
         // SAFETY: `list` is a fasync list, and the VFS takes the file off it before `release`.
         unsafe { bindings::fasync_helper(fd, file, on, list) }
     }
@@ -225,7 +225,7 @@ impl Operations {
         let Some(vma) = vma.as_mixedmap_vma() else {
             return bindings::vm_fault_reason_VM_FAULT_SIGBUS;
         };
-        match vma.vm_insert_page(vma.start(), &opened.outlet.page) {
+        match vma.vm_insert_page(vma.start(), &opened.counter.page) {
             Err(error) if error == ENOMEM => bindings::vm_fault_reason_VM_FAULT_OOM,
             // `EBUSY` means that another thread's fault mapped it first.
             Err(error) if error != EBUSY => bindings::vm_fault_reason_VM_FAULT_SIGBUS,

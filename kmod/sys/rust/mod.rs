@@ -2,11 +2,11 @@
 
 //! The backend over the Rust-for-Linux `kernel` crate, with safe wrappers for what that lacks.
 
+mod counter_page;
 mod device;
 #[allow(dead_code)] // `module!` defines items that are only of use in the crate's root.
 mod module;
 mod notifier;
-mod outlet;
 mod sync;
 
 use super::{Error, Result};
@@ -16,9 +16,9 @@ use kernel::{
     page::{PAGE_SHIFT, PAGE_SIZE},
 };
 
+pub(crate) use counter_page::CounterPage;
 pub(crate) use kernel::{alloc::KBox as Box, sync::Arc, task::might_sleep as reschedule};
 pub(crate) use notifier::{AddressSpace, Caller, Subscription};
-pub(crate) use outlet::Outlet;
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 
 /// The real user of the calling task, as the whole machine knows them.

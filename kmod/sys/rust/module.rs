@@ -20,11 +20,11 @@ module! {
         },
         in_flight_slots: u32 {
             default: 128,
-            description: "Concurrent invalidations told apart per open file (default 128, at most 1024)",
+            description: "Concurrent invalidations told apart per process (default 128, at most 1024)",
         },
         max_files: u32 {
             default: 1024,
-            description: "Most open files for one address space (default 1024)",
+            description: "Most open files for one address space (default 1024, at most 65536)",
         },
         max_user_regions: u32 {
             default: 0,

@@ -6,7 +6,7 @@
 
 use super::{boxed, Arc, Box};
 use crate::{
-    sys::{Error, Invalidation, Kind, Result, Tables},
+    sys::{Error, Invalidation, Kind, PageTables, Result},
     watcher::Watcher,
 };
 use core::{marker::PhantomData, ptr};
@@ -90,9 +90,9 @@ impl Caller<'_> {
         }
     }
 
-    pub(crate) fn tables(&self) -> Tables<'_> {
+    pub(crate) fn tables(&self) -> PageTables<'_> {
         // SAFETY: The calling task is a user of the `mm`, by the type invariant.
-        unsafe { Tables::new(self.0.as_raw().cast()) }
+        unsafe { PageTables::new(self.0.as_raw().cast()) }
     }
 
     pub(crate) fn has_signal(&self) -> bool {
@@ -138,7 +138,6 @@ impl Link {
     #[inline]
     fn describe(range: &bindings::mmu_notifier_range) -> Option<Invalidation> {
         let kind = match range.event {
-            // On these kernels, no call of another process's unmaps through a shared file.
             bindings::mmu_notifier_event_MMU_NOTIFY_UNMAP => Kind::Unmap,
             bindings::mmu_notifier_event_MMU_NOTIFY_PROTECTION_VMA => Kind::ProtectionVma,
             bindings::mmu_notifier_event_MMU_NOTIFY_PROTECTION_PAGE => Kind::ProtectionPage,
@@ -160,7 +159,7 @@ impl Link {
         let (watcher, range) = unsafe { (Self::watcher(notifier), &*range) };
         if let Some(invalidation) = Self::describe(range) {
             // SAFETY: We are inside one of its notifiers.
-            watcher.start(&invalidation, unsafe { Tables::new(range.mm.cast()) });
+            watcher.start(&invalidation, unsafe { PageTables::new(range.mm.cast()) });
         }
         0
     }

@@ -65,6 +65,16 @@ struct ummunotify_event {
 #define UMMUNOTIFY_FEATURE_CAUSE	(1 << 6)
 #define UMMUNOTIFY_FEATURE_SIGNAL	(1 << 7)
 #define UMMUNOTIFY_FEATURE_IDENTIFY	(1 << 8)
+/*
+ * It changes nothing. A module that grants it reveals nothing of frames, and says that a page has
+ * changed only on proof.
+ */
+#define UMMUNOTIFY_FEATURE_PRIVATE_FRAMES	(1 << 9)
+
+/* The id of an address that surely has no ordinary page. */
+#define UMMUNOTIFY_PAGE_ID_NONE		0
+/* The id of a page that has no entry now, and may still be the same. It proves nothing. */
+#define UMMUNOTIFY_PAGE_ID_UNKNOWN	1
 
 /* The region leaves as its event is read, and that read() does not wait. */
 #define UMMUNOTIFY_REGISTER_FLAG_ONE_SHOT	(1 << 1)
@@ -90,7 +100,7 @@ struct ummunotify_event {
 #define UMMUNOTIFY_EVENT_FLAG_REPLACED	(1 << 2)
 /* The region was one-shot, and has gone. */
 #define UMMUNOTIFY_EVENT_FLAG_ENDED	(1 << 3)
-/* The region has the pages that it had before it was struck, and stays. */
+/* The region has the pages that it had before it was invalidated, and stays. */
 #define UMMUNOTIFY_EVENT_FLAG_KEPT	(1 << 4)
 /* It surely has not. */
 #define UMMUNOTIFY_EVENT_FLAG_CHANGED	(1 << 5)

@@ -7,8 +7,8 @@ use vm_tests::{device::*, huge_size, memory::*, page_size};
 const COUNT: usize = 2_000_000;
 
 /// How many regions an invalidation marks by itself, and a `read` for each hold.
-const HIT_MARKS: usize = 1024;
-const LOG_MARKS: usize = 24;
+const MOST_MARKS: usize = 1024;
+const SEARCHES: usize = 16;
 
 /// The inverse of the multiplier by which the module turns a cookie into a path in its trees.
 const UNSCRAMBLE: u64 = 0xf1de_83e1_9937_733d;
@@ -35,7 +35,7 @@ fn row(name: &str, target: &Range<usize>, fill: impl Fn(&Dev)) {
     let tries = [(); 3].map(|()| apart(measure));
     let [first, second, unmap, counter] =
         std::array::from_fn(|at| median(tries.iter().map(|costs| costs[at]).collect()));
-    let is_exact = if counter == HIT_MARKS as f64 { "yes" } else { "no" };
+    let is_exact = if counter == MOST_MARKS as f64 { "yes" } else { "no" };
     println!("| {name} | {first:.0} | {second:.0} | {unmap:.0} | {is_exact} |");
 }
 
@@ -62,29 +62,29 @@ pub fn run() {
     let memory = Mapping::reserve(2 * COUNT * page_size(), huge_size());
     let (all, middle) = (memory.range(), memory.page(COUNT));
     let scattered = |n: usize| {
-        let is_long = n % (COUNT / HIT_MARKS + 1) == 0;
+        let is_long = n % (COUNT / MOST_MARKS + 1) == 0;
         memory.page(n).start..if is_long { middle.end } else { memory.page(n).end }
     };
     type Shape<'a> = &'a dyn Fn(usize) -> Range<usize>;
     let shapes: [(&str, &Range<usize>, Shape<'_>); 4] = [
-        ("2,000,000 distinct, all struck", &all, &|n| memory.page(2 * n)),
+        ("2,000,000 distinct, all invalidated", &all, &|n| memory.page(2 * n)),
         ("2,000,000 identical", &middle, &|_| middle.clone()),
         ("2,000,000 nested", &middle, &|n| memory.span(n..2 * COUNT - n)),
-        ("1,024 struck, scattered among 2,000,000", &middle, &scattered),
+        ("1,024 invalidated, scattered among 2,000,000", &middle, &scattered),
     ];
     for (name, target, shape) in shapes {
         row(name, target, |dev| (0..COUNT).for_each(|n| dev.register(shape(n), n as u64).unwrap()));
     }
-    row("1,024 struck, in the deepest tree", &middle, |dev| deepest(dev, &middle, HIT_MARKS));
+    row("1,024 invalidated, in the deepest tree", &middle, |dev| deepest(dev, &middle, MOST_MARKS));
 
     let [hold] = apart(|| {
-        let (dev, count) = (Dev::open(), 16 * HIT_MARKS);
+        let (dev, count) = (Dev::open(), 16 * MOST_MARKS);
         deepest(&dev, &middle, count);
         discard(middle.clone());
-        // It finishes the whole log before it returns an event.
+        // It finishes the whole scan before it returns an event.
         let mut event = Event::default();
         let read = cost(1, || _ = dev.read_at((&raw mut event).addr(), 32).unwrap());
-        [read / (count / LOG_MARKS) as f64]
+        [read / (count / SEARCHES) as f64]
     });
     println!("\nA read that finishes a large invalidation there: {hold:.0} for each hold.");
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-/// The oldest series that the module is tested on.
+/// The oldest series that the module is tested on, but for RHEL 8.
 pub const OLDEST: (u32, u32) = (5, 10);
 
 fn read(path: &str) -> Option<String> {
@@ -16,6 +16,10 @@ pub fn release() -> String {
 
 pub fn module_is_loaded() -> bool {
     Path::new("/sys/module/ummunotify/initstate").exists()
+}
+
+pub fn module_version() -> Option<String> {
+    read("/sys/module/ummunotify/version").map(|version| version.trim().into())
 }
 
 /// Whether `modprobe` would find it.
@@ -50,19 +54,23 @@ pub fn refuses_unsupported_modules(root: &Path) -> bool {
     matches!(values.next_back().map(str::trim), Some("0" | "no"))
 }
 
-/// Whether the kernel has `CONFIG_MMU_NOTIFIER`, or `None` if there is no way to tell.
-pub fn has_mmu_notifiers(release: &str) -> Option<bool> {
+/// Whether the kernel has a function of that name, or `None` if there is no way to tell.
+pub fn has_function(name: &str) -> Option<bool> {
+    let symbols = read("/proc/kallsyms").filter(|symbols| !symbols.is_empty())?;
+    Some(symbols.contains(&format!(" {name}\n")))
+}
+
+/// Whether the kernel was built with `option`, which `function` is a part of.
+pub fn has_option(release: &str, option: &str, function: &str) -> Option<bool> {
     let configs = [
         format!("/boot/config-{release}"),
         format!("/lib/modules/{release}/config"),
         format!("/lib/modules/{release}/build/.config"),
     ];
     match configs.iter().find_map(|path| read(path)) {
-        Some(config) => Some(config.lines().any(|line| line == "CONFIG_MMU_NOTIFIER=y")),
+        Some(config) => Some(config.lines().any(|line| line.strip_suffix("=y") == Some(option))),
         // A container or a diskless node may have none of those files.
-        None => read("/proc/kallsyms")
-            .filter(|symbols| !symbols.is_empty())
-            .map(|symbols| symbols.contains(" mmu_notifier_register\n")),
+        None => has_function(function),
     }
 }
 

@@ -98,16 +98,23 @@ pub fn detach_segment(address: usize) -> Result<()> {
     Errno::result(unsafe { libc::shmdt(at(address)) }).map(drop)
 }
 
+/// `move_pages` for one page. It returns the page's node, or a negative errno.
+fn move_page(address: usize, target: Option<&i32>) -> Result<i32> {
+    let mut node = 0i32;
+    // SAFETY: Each array has the one element that we claim. A null target only asks.
+    let status =
+        unsafe { libc::syscall(libc::SYS_move_pages, 0, 1, &address, target, &mut node, 0) };
+    Errno::result(status).map(|_| node)
+}
+
+/// The NUMA node of the page at `address`, which is negative if none is mapped there.
+pub fn node_of(address: usize) -> Result<i32> {
+    move_page(address, None)
+}
+
 /// Asks the kernel to move the page at `address` to another NUMA node. It may decline.
 pub fn migrate(address: usize) -> Result<()> {
-    let move_pages = |target: *const i32| {
-        let mut node = 0i32;
-        // SAFETY: Each array has the one element that we claim. A null target only asks.
-        let status =
-            unsafe { libc::syscall(libc::SYS_move_pages, 0, 1, &address, target, &mut node, 0) };
-        Errno::result(status).map(|_| node)
-    };
-    move_pages(&i32::from(move_pages(std::ptr::null())? == 0)).map(drop)
+    move_page(address, Some(&i32::from(node_of(address)? == 0))).map(drop)
 }
 
 /// Reads a word through the CPU.

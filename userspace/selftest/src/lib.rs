@@ -10,6 +10,8 @@ pub mod memory;
 pub mod pin;
 pub mod races;
 pub mod userfault;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 pub mod ways;
 
 use pin::Oracle;

@@ -21,10 +21,13 @@ pub enum Oracle {
     IoUring,
     /// A pipe that refers to the page. It is a plain reference, which a `fork` can leave behind.
     Vmsplice,
+    /// A memory region of libibverbs.
+    #[cfg(feature = "verbs")]
+    Verbs,
 }
 
 impl Oracle {
-    /// Both, the better one first.
+    /// Those that need no library, the better one first.
     pub const ALL: [Self; 2] = [Self::IoUring, Self::Vmsplice];
 
     /// What reports call it.
@@ -32,6 +35,8 @@ impl Oracle {
         match self {
             Self::IoUring => "io_uring",
             Self::Vmsplice => "vmsplice",
+            #[cfg(feature = "verbs")]
+            Self::Verbs => "verbs",
         }
     }
 }
@@ -98,6 +103,8 @@ enum Holder {
     Ring(Ring),
     /// The first pipe keeps the page, and the second takes a copy of it for each look.
     Pipes(Pipe, Pipe),
+    #[cfg(feature = "verbs")]
+    Verbs(Option<crate::verbs::MemoryRegion>, Box<crate::verbs::Loopback>),
 }
 
 /// One pin, of which only the first word is looked at.
@@ -112,6 +119,8 @@ impl Pin {
         let holder = match oracle {
             Oracle::IoUring => Holder::Ring(Ring::new()?),
             Oracle::Vmsplice => Holder::Pipes(Pipe::new()?, Pipe::new()?),
+            #[cfg(feature = "verbs")]
+            Oracle::Verbs => Holder::Verbs(None, crate::verbs::Loopback::new()?.into()),
         };
         Ok(Self { holder, address: 0 })
     }
@@ -136,7 +145,7 @@ impl Pin {
     pub fn set(&mut self, range: Range<usize>) -> io::Result<()> {
         self.address = range.start;
         let buffer = |iov_len| libc::iovec { iov_base: range.start as *mut _, iov_len };
-        match &self.holder {
+        match &mut self.holder {
             // SAFETY: The ring only reads the pinned pages.
             Holder::Ring(ring) => unsafe {
                 ring.ring.submitter().register_buffers(&[buffer(range.len())])
@@ -148,6 +157,13 @@ impl Pin {
                 let status = unsafe { libc::vmsplice(keeper.writer.as_raw_fd(), &buffer(8), 1, 0) };
                 Ok(nix::Error::result(status).map(drop)?)
             }
+            #[cfg(feature = "verbs")]
+            Holder::Verbs(region, device) => {
+                use ummunotify::{Access, Backend};
+                // SAFETY: The device only reads the pinned pages.
+                *region = Some(unsafe { device.backend().register(range, Access::WRITE) }?);
+                Ok(())
+            }
         }
     }
 
@@ -156,6 +172,8 @@ impl Pin {
         match self.holder {
             Holder::Ring(_) => Oracle::IoUring,
             Holder::Pipes(..) => Oracle::Vmsplice,
+            #[cfg(feature = "verbs")]
+            Holder::Verbs(..) => Oracle::Verbs,
         }
     }
 
@@ -167,6 +185,12 @@ impl Pin {
             Holder::Pipes(keeper, viewer) => {
                 tee(&keeper.reader, &viewer.writer, 8, SpliceFFlags::empty())?;
                 viewer.word()?
+            }
+            #[cfg(feature = "verbs")]
+            Holder::Verbs(region, device) => {
+                let region =
+                    region.as_ref().ok_or_else(|| io::Error::other("nothing is pinned"))?;
+                device.load(region.lkey(), self.address)?
             }
         };
         Ok(seen == stored)

@@ -15,7 +15,7 @@ pub enum Error {
     PermissionDenied,
     /// Nobody can open `/dev/ummunotify` here, since it is on a mount that allows no devices.
     MountedNodev,
-    /// The device is served by the 2009 driver, or by a module that lacks features that we need.
+    /// The device is served by the 2009 driver, or by a module that is older than this library.
     OldDriver,
     /// A range is already registered under this cookie.
     CookieInUse(u64),

@@ -180,10 +180,6 @@ unsafe impl Device for Simulated {
         true
     }
 
-    fn features(&self) -> u32 {
-        u32::MAX
-    }
-
     fn register(&self, region: uapi::RegisterIoctl) -> nix::Result<()> {
         self.call().add(region)
     }

@@ -1,7 +1,7 @@
 use vm_tests::{device::*, memory::*};
 
 #[test]
-fn it_counts_regions_strikes_and_refusals() {
+fn it_counts_regions_invalidations_and_refusals() {
     let (memory, dev) = (Mapping::pages(4), Dev::with_reasons());
     (0..3).for_each(|page| dev.register(memory.page(page), page as u64).unwrap());
     (0..4).for_each(|_| discard(memory.page(0)));

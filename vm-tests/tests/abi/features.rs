@@ -89,7 +89,14 @@ fn a_tagged_pointer_is_watched_at_its_untagged_address() {
 /// A GPU's managed memory is such a mapping too.
 #[test]
 fn pages_that_a_driver_has_inserted_are_not_ordinary() {
-    let (_ring, dev) = (vm_tests::pin::Ring::default(), Dev::with_features());
+    let dev = Dev::with_features();
+    let counter = dev.page.0..dev.page.0 + 1;
+    assert_eq!(dev.request(request(counter, 1, REGISTER_FLAG_ORDINARY)), Err(ENXIO));
+}
+
+#[test]
+fn the_pages_of_a_ring_are_not_ordinary() {
+    let (_ring, dev) = (io_uring::IoUring::new(2).unwrap(), Dev::with_features());
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let line = maps.lines().find(|line| line.ends_with("[io_uring]")).unwrap();
     let start = usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();

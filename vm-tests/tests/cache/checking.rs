@@ -5,7 +5,7 @@ use ummunotify::Error;
 use vm_tests::{memory::*, process::*};
 
 /// Gets a page again after it has been discarded.
-fn get_after_a_discard() -> ummunotify::Result<Handle<FixedBuffers>> {
+fn get_after_a_discard() -> ummunotify::Result<Handle<Pins>> {
     let (memory, rig) = (Mapping::pages(1), Rig::with(4, |b| b.check_hits(true)));
     (0..3).for_each(|_| drop(rig.get(memory.range())));
     assert_eq!(rig.cache.stats().hits, 2);

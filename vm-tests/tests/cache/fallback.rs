@@ -25,7 +25,7 @@ fn works_uncached(explain: impl Fn(&Rig) -> String, expected: &str) {
 
 fn cannot_open(expected: &str) {
     works_uncached(|rig| rig.cache.mode().to_string(), expected);
-    let backend = FixedBuffers::new(Ring::default().ring(), 1).unwrap();
+    let backend = Adapter::default().backend(1);
     let error = Cache::builder(backend).policy(Policy::Required).build().unwrap_err();
     assert!(error.to_string().contains(expected), "{error}");
     let hooks = Hooks::new();

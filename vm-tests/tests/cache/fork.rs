@@ -31,7 +31,7 @@ fn forking_while_threads_use_the_cache() {
                 replace(memory.page(5));
                 own.get(memory.page(5));
             });
-            assert!(rig.ring.is_fresh(held.unwrap().index(), memory.page(5).start));
+            assert!(rig.adapter.is_fresh(held.unwrap().key(), memory.page(5).start));
             replace(memory.page(5));
         }
     });
@@ -49,7 +49,7 @@ fn a_childs_drops_leave_the_parent_alone() {
         in_child(|| all = None);
 
         let (rig, dead) = all.unwrap();
-        assert!(rig.ring.is_fresh(dead.index(), memory.start));
+        assert!(rig.adapter.is_fresh(dead.key(), memory.start));
         rig.get(memory.page(1));
         replace(memory.page(1));
         vm_tests::eventually("the reaper still works", || rig.cache.stats().entries == 0);

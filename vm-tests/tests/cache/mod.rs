@@ -13,15 +13,16 @@ mod stock_kernel;
 mod verbs;
 
 use std::ops::Range;
-use ummunotify::{
-    backend::io_uring::FixedBuffers, Access, Backend, Builder, Cache, Handle, Policy,
+use ummunotify::{Access, Backend, Builder, Cache, Handle, Policy};
+use vm_tests::{
+    pin::{Adapter, Pins},
+    system,
 };
-use vm_tests::{pin::Ring, system};
 
-/// A cache of io_uring fixed buffers, and the ring to read through them.
+/// A cache of real pins, and the adapter to read through them.
 struct Rig {
-    cache: Cache<FixedBuffers>,
-    ring: Ring,
+    cache: Cache<Pins>,
+    adapter: Adapter,
 }
 
 impl Rig {
@@ -29,20 +30,17 @@ impl Rig {
         Self::with(64, |builder| builder)
     }
 
-    fn with(
-        slots: usize,
-        options: impl FnOnce(Builder<FixedBuffers>) -> Builder<FixedBuffers>,
-    ) -> Self {
-        let ring = Ring::default();
-        let builder = caching(FixedBuffers::new(ring.ring(), slots).unwrap());
-        Self { cache: options(builder).build().unwrap(), ring }
+    fn with(slots: usize, options: impl FnOnce(Builder<Pins>) -> Builder<Pins>) -> Self {
+        let adapter = Adapter::default();
+        let builder = caching(adapter.backend(slots));
+        Self { cache: options(builder).build().unwrap(), adapter }
     }
 
     /// Gets `range`, which must be fresh.
     #[track_caller]
-    fn get(&self, range: Range<usize>) -> Handle<FixedBuffers> {
+    fn get(&self, range: Range<usize>) -> Handle<Pins> {
         let handle = try_get(&self.cache, range.clone(), Access::READ).unwrap();
-        assert!(self.ring.is_fresh(handle.index(), range.start), "stale");
+        assert!(self.adapter.is_fresh(handle.key(), range.start), "stale");
         handle
     }
 }

@@ -19,18 +19,6 @@ fn unpins_to(bytes: usize) {
 }
 
 #[test]
-fn a_mapped_file_is_pinned_or_the_error_says_why_not() {
-    let (memory, rig) = (Mapping::reserve(page_size(), page_size()), Rig::new());
-    let (file, flags) =
-        (std::fs::File::open("/proc/self/exe").unwrap(), libc::MAP_PRIVATE | libc::MAP_FIXED);
-    map(memory.range(), READ_WRITE, flags, Some(&file)).unwrap();
-    let error = try_get(&rig.cache, memory.range(), Access::READ).err();
-    let said =
-        error.map(|error| (error.errno(), error.to_string().contains("cannot pin a mapped file")));
-    assert_eq!(said, (!vm_tests::is_offered("file-pins")).then_some((libc::EOPNOTSUPP, true)));
-}
-
-#[test]
 fn a_held_handle_survives_dontneed() {
     in_child(|| {
         become_nobody();
@@ -39,7 +27,7 @@ fn a_held_handle_survives_dontneed() {
         let (clone, value) = (old.clone(), load(memory.start));
         discard(memory.page(0));
         rig.get(memory.range());
-        assert_eq!(rig.ring.load(old.index(), memory.start), value);
+        assert_eq!(rig.adapter.load(old.key(), memory.start), value);
         assert_eq!(rig.cache.stats().invalidations.replaced, 1);
         drop(old);
         assert_eq!(pinned_bytes() - baseline, 32 * page_size());
@@ -83,7 +71,7 @@ fn a_low_memlock_limit_evicts_idle_entries_only() {
             let rig = Rig::with(64, |b| max_bytes.into_iter().fold(b, Builder::max_bytes));
             let held = rig.get(memory.span(0..8));
             (1..40).for_each(|buffer| drop(rig.get(memory.span(buffer * 8..buffer * 8 + 8))));
-            assert!(held.is_cached() && rig.ring.is_fresh(held.index(), memory.start));
+            assert!(held.is_cached() && rig.adapter.is_fresh(held.key(), memory.start));
             let stats = rig.cache.stats();
             assert!(stats.evictions >= 32, "{stats}");
             if vm_tests::is_offered("prompt-unpinning") {
@@ -98,12 +86,13 @@ fn a_low_memlock_limit_evicts_idle_entries_only() {
 #[test]
 fn freed_memory_is_unpinned_with_no_further_call() {
     fn check<S: ummunotify::Sharing>(
-        build: impl Fn(Builder<FixedBuffers>) -> ummunotify::Result<Cache<FixedBuffers, S>>,
+        build: impl Fn(Builder<Pins>) -> ummunotify::Result<Cache<Pins, S>>,
     ) {
         in_child(|| {
             become_nobody();
-            let (memory, ring, baseline) = (Mapping::pages(2048), Ring::default(), pinned_bytes());
-            let cache = build(caching(FixedBuffers::new(ring.ring(), 4).unwrap())).unwrap();
+            let (memory, adapter, baseline) =
+                (Mapping::pages(2048), Adapter::default(), pinned_bytes());
+            let cache = build(caching(adapter.backend(4))).unwrap();
             try_get(&cache, memory.range(), Access::READ).unwrap();
             assert_eq!((pinned_bytes() - baseline, threads()), (memory.len, 2));
             drop(memory);
@@ -186,17 +175,6 @@ fn threads_that_keep_replacing_their_buffers_are_never_stale() {
     };
     std::thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || work(thread))));
     assert!(rig.cache.stats().hits > 0);
-}
-
-#[test]
-fn a_full_table_evicts_and_retries() {
-    let (memory, rig) = (Mapping::pages(9), Rig::with(2, |b| b));
-    (0..9).for_each(|page| drop(rig.get(memory.page(page))));
-    assert_eq!(rig.cache.stats().evictions, 7);
-    for slots in [0, 16_385] {
-        assert!(FixedBuffers::new(Ring::default().ring(), slots).is_err());
-    }
-    Rig::with(16_384, |b| b).get(memory.range());
 }
 
 #[test]

@@ -12,8 +12,7 @@ pub fn with_8_mib(body: impl FnOnce()) {
         setrlimit(Resource::RLIMIT_MEMLOCK, 8 << 20, 8 << 20).unwrap();
         // The allowance is the user's, and an earlier test's ring can outlive its process.
         let user = 100_000 + std::process::id();
-        nix::unistd::setuid(user.into()).unwrap();
-        nix::sys::prctl::set_dumpable(true).unwrap();
+        become_user(user);
         body();
     });
 }
@@ -50,16 +49,15 @@ fn a_sleeping_threads_own_cache_gives_way() {
     with_8_mib(|| {
         let (buffers, turn) =
             ([3, 3, 5].map(|size| buffer(size * MIB)), std::sync::Barrier::new(2));
-        let builder =
-            |ring: &Ring| caching(FixedBuffers::new(ring.ring(), 8).unwrap()).max_bytes(6 * MIB);
+        let builder = |adapter: &Adapter| caching(adapter.backend(8)).max_bytes(6 * MIB);
         let is_cached = std::thread::scope(|scope| {
             scope.spawn(|| {
-                let cache = builder(&Ring::default()).build_local().unwrap();
+                let cache = builder(&Adapter::default()).build_local().unwrap();
                 buffers[..2].iter().for_each(|it| drop(try_get(&cache, it.range(), Access::READ)));
                 (0..2).for_each(|_| _ = turn.wait());
             });
             turn.wait();
-            let cache = builder(&Ring::default()).build_local().unwrap();
+            let cache = builder(&Adapter::default()).build_local().unwrap();
             let result = try_get(&cache, buffers[2].range(), Access::READ).map(|it| it.is_cached());
             (result, turn.wait()).0
         });

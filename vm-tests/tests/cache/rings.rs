@@ -3,7 +3,7 @@
 use super::*;
 use io_uring::{cqueue, opcode, squeue, types::Fd, IoUring};
 use std::{io::Read, os::fd::AsRawFd};
-use ummunotify::backend::io_uring::RingSlots;
+use ummunotify::backend::io_uring::{FixedBuffers, RingSlots};
 use vm_tests::{memory::*, page_size, process::*};
 
 #[test]
@@ -81,4 +81,32 @@ fn read_only_memory_and_a_full_table_are_named_as_the_cause() {
     let _held = rig.get(memory.page(1));
     let text = failure(2).to_string();
     assert!(text.contains("more slots") && !text.contains("memlock"), "{text}");
+}
+
+#[test]
+fn a_mapped_file_is_pinned_or_the_error_says_why_not() {
+    let (memory, rig) = (Mapping::reserve(page_size(), page_size()), Rig::new());
+    let (file, flags) =
+        (std::fs::File::open("/proc/self/exe").unwrap(), libc::MAP_PRIVATE | libc::MAP_FIXED);
+    map(memory.range(), READ_WRITE, flags, Some(&file)).unwrap();
+    let error = try_get(&rig.cache, memory.range(), Access::READ).err();
+    let said =
+        error.map(|error| (error.errno(), error.to_string().contains("cannot pin a mapped file")));
+    assert_eq!(said, (!vm_tests::is_offered("file-pins")).then_some((libc::EOPNOTSUPP, true)));
+}
+
+#[test]
+fn a_full_table_evicts_and_retries() {
+    let (memory, rig) = (Mapping::pages(9), Rig::with(2, |b| b));
+    (0..9).for_each(|page| drop(rig.get(memory.page(page))));
+    assert_eq!(rig.cache.stats().evictions, 7);
+    for slots in [0, 16_385] {
+        assert!(FixedBuffers::new(IoUring::new(2).unwrap().into(), slots).is_err());
+    }
+    Rig::with(16_384, |b| b).get(memory.range());
+}
+
+#[test]
+fn the_example_of_a_stale_fixed_buffer_runs() {
+    assert_eq!(sh("stale").matches("STALE").count(), 1);
 }

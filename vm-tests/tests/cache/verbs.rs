@@ -44,8 +44,6 @@ fn read_only_memory_can_be_sent_and_stays_fresh() {
     let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
-    let error = try_get(&rdma.cache, memory.range(), Access::WRITE).unwrap_err().to_string();
-    assert!(!error.contains("io_uring"), "{error}");
     // Where every pin copies a read-only page, every pin fires its own watch.
     let before = frame(memory.start);
     let is_cached = try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached();
@@ -53,6 +51,14 @@ fn read_only_memory_can_be_sent_and_stays_fresh() {
     assert_eq!((is_cached, frame(memory.start) == before), (stays, stays));
     protect(memory.range(), READ_WRITE).unwrap();
     assert_eq!(stamp(memory.start), rdma.load(memory.start));
+}
+
+#[test]
+fn a_refused_pin_does_not_blame_io_uring() {
+    let (memory, rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
+    protect(memory.range(), libc::PROT_READ).unwrap();
+    let error = try_get(&rdma.cache, memory.range(), Access::WRITE).unwrap_err().to_string();
+    assert!(!error.contains("io_uring"), "{error}");
 }
 
 #[test]
@@ -120,7 +126,6 @@ fn a_raw_domain_gives_keys_that_move_bytes_and_takes_extra_flags() {
 #[test]
 fn the_examples_run() {
     assert_eq!(sh("readme"), "registration 7 is stale\n");
-    assert_eq!(sh("stale").matches("STALE").count(), 1);
     assert_eq!(sh("attach"), "200 of 200 messages were right, through 3 attachments\n");
     assert!(sh("transport").contains("ummunotify"));
 }

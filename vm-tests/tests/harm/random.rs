@@ -15,7 +15,7 @@ const PAGES: usize = 16;
 /// A region, and what its next event must cover.
 struct Region {
     range: Range<usize>,
-    strikes: Vec<Range<usize>>,
+    changes: Vec<Range<usize>>,
     reasons: u32,
 }
 
@@ -35,7 +35,7 @@ impl Model {
     }
 
     fn must_report(&self) -> bool {
-        self.regions.values().any(|region| !region.strikes.is_empty())
+        self.regions.values().any(|region| !region.changes.is_empty())
     }
 
     fn register(&mut self, rng: &mut Rng, memory: &Mapping) {
@@ -62,15 +62,15 @@ impl Model {
         assert_eq!(self.dev.request(request), if valid { Ok(()) } else { Err(EINVAL) });
         if valid {
             let range = start..end.max(start + 1);
-            self.regions.insert(cookie, Region { range, strikes: Vec::new(), reasons: 0 });
+            self.regions.insert(cookie, Region { range, changes: Vec::new(), reasons: 0 });
         }
     }
 
-    fn strike(&mut self, range: Range<usize>, reason: u32) {
+    fn invalidate(&mut self, range: Range<usize>, reason: u32) {
         for region in self.regions.values_mut() {
             let part = range.start.max(region.range.start)..range.end.min(region.range.end);
             if !part.is_empty() {
-                region.strikes.push(part);
+                region.changes.push(part);
                 region.reasons |= reason;
             }
         }
@@ -94,16 +94,16 @@ impl Model {
                 whole.start <= part.start && part.start < part.end && part.end <= whole.end
             };
             assert!(inside(&range, &region.range));
-            assert!(region.strikes.iter().all(|strike| inside(strike, &range)));
+            assert!(region.changes.iter().all(|change| inside(change, &range)));
             if event.flags & EVENT_FLAG_HINT == 0 {
                 assert_eq!(range, region.range);
             } else {
-                assert!(region.strikes.len() <= 1);
+                assert!(region.changes.len() <= 1);
             }
             let reasons = event.flags & !EVENT_FLAG_HINT;
             assert_eq!(reasons != 0, self.has_reasons);
             assert!(!self.has_reasons || reasons & region.reasons == region.reasons);
-            (region.strikes, region.reasons) = (Vec::new(), 0);
+            (region.changes, region.reasons) = (Vec::new(), 0);
         }
         assert_eq!(events.len(), room, "a read without LAST fills its buffer");
     }
@@ -120,11 +120,11 @@ impl Model {
             }
             38..50 => {
                 discard(pages.clone());
-                self.strike(pages, EVENT_FLAG_REPLACED);
+                self.invalidate(pages, EVENT_FLAG_REPLACED);
             }
             50..62 => {
                 replace(pages.clone());
-                self.strike(pages, EVENT_FLAG_UNMAPPED);
+                self.invalidate(pages, EVENT_FLAG_UNMAPPED);
             }
             62..66 => store(pages.start, 1),
             66..68 => {
@@ -228,6 +228,38 @@ pub fn many_threads(seeds: Range<u64>) {
         dev.drain();
         assert_eq!((dev.info("regions"), dev.info("pending"), dev.is_readable()), (0, 0, false));
     });
+}
+
+/// Threads open, fill and close files over the same pages, so that invalidations are deferred while
+/// other files come and go. Each thread must hear of every region over the page that it discards.
+pub fn many_files(seeds: Range<u64>) {
+    with_seeds(seeds, |seed| {
+        let memory = Mapping::shared(4);
+        let work = |thread: u64| {
+            let mut rng = Rng::with_seed(seed << 8 | thread);
+            for _ in 0..3 {
+                let (dev, count) = (Dev::with_features(), rng.u64(1..700));
+                let (page, flags) =
+                    (memory.page(rng.usize(..2)), rng.choice([0, REGISTER_FLAG_CERTAIN]));
+                for cookie in 0..count {
+                    let range = page.start - rng.usize(..2)..page.end + rng.usize(..page_size());
+                    dev.request(request(range, cookie, flags.unwrap())).unwrap();
+                }
+                stamp(page.start);
+                discard(page);
+                let kept = rng.u64(..=count);
+                (kept..count).for_each(|cookie| dev.unregister(cookie).unwrap());
+                assert!(dev.counter() > 0);
+                assert!(BTreeSet::from_iter(dev.cookies()).into_iter().eq(0..kept));
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|i| _ = scope.spawn(move || work(i))));
+    });
+}
+
+#[test]
+fn files_of_one_process_come_and_go_and_lose_nothing() {
+    many_files(0..3);
 }
 
 #[test]

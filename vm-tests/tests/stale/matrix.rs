@@ -8,7 +8,15 @@ use ummunotify_selftest::{
     ways::{self, keeps, Way, WAYS},
     Obstacle,
 };
-use vm_tests::{device::*, is_offered, memory::*, page_size, pin::Pin, process::*, system};
+use vm_tests::{
+    device::*,
+    is_offered,
+    memory::*,
+    page_size,
+    pin::{oracles, Pin},
+    process::*,
+    system,
+};
 
 /// Returns what is wrong with `way`, so that one run shows every problem.
 fn problems(way: &Way, oracles: &[Oracle]) -> Vec<String> {
@@ -37,8 +45,8 @@ fn check(ways: &[Way], oracles: &[Oracle]) {
 }
 
 #[test]
-fn every_way_is_caught_under_a_fixed_buffer() {
-    check(WAYS, &Oracle::ALL);
+fn every_way_is_caught_under_a_long_term_pin() {
+    check(WAYS, &oracles());
 }
 
 #[test]
@@ -51,18 +59,18 @@ fn compaction_is_caught() {
     let compact = keeps("compaction", &Kind::ALL, |_| {
         Ok(std::fs::write("/proc/sys/vm/compact_memory", "1")?)
     });
-    check(&[compact], &Oracle::ALL);
+    check(&[compact], &oracles());
 }
 
 #[test]
 fn moving_part_of_a_pinned_huge_page_is_caught() {
-    check(&[keeps("uffdio-move", &[Kind::Thp], ways::move_the_page)], &Oracle::ALL);
+    check(&[keeps("uffdio-move", &[Kind::Thp], ways::move_the_page)], &oracles());
 }
 
 #[test]
 fn a_lazy_free_is_reported_though_the_pinned_page_stays() {
     let way = WAYS.iter().find(|way| way.name == "madv-free").unwrap();
-    assert!(way.kinds.iter().all(|&kind| way.try_on(kind, &Oracle::ALL).unwrap().reported));
+    assert!(way.kinds.iter().all(|&kind| way.try_on(kind, &oracles()).unwrap().reported));
 }
 
 #[test]

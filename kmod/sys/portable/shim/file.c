@@ -10,40 +10,40 @@
 
 #include "shim.h"
 
-struct umn_outlet {
+struct umn_counter_page {
 	struct page *page;
 	struct wait_queue_head *readers;
 	struct fasync_struct *fasync;
 };
 
-struct umn_outlet *umn_outlet_new(struct wait_queue_head *readers)
+struct umn_counter_page *umn_counter_page_new(struct wait_queue_head *readers)
 {
-	struct umn_outlet *outlet = umn_alloc(sizeof(*outlet));
+	struct umn_counter_page *counter = umn_alloc(sizeof(*counter));
 
-	if (!outlet)
+	if (!counter)
 		return NULL;
-	*outlet = (struct umn_outlet){ .readers = readers };
-	outlet->page = alloc_page(GFP_MAPPABLE | __GFP_ZERO);
-	if (outlet->page)
-		return outlet;
-	kfree(outlet);
+	*counter = (struct umn_counter_page){ .readers = readers };
+	counter->page = alloc_page(GFP_MAPPABLE | __GFP_ZERO);
+	if (counter->page)
+		return counter;
+	kfree(counter);
 	return NULL;
 }
 
-void umn_outlet_free(struct umn_outlet *outlet)
+void umn_counter_page_free(struct umn_counter_page *counter)
 {
-	put_page(outlet->page);
-	kfree(outlet);
+	put_page(counter->page);
+	kfree(counter);
 }
 
-uint64_t *umn_outlet_counter(struct umn_outlet *outlet)
+uint64_t *umn_counter_page_words(struct umn_counter_page *counter)
 {
-	return page_address(outlet->page);
+	return page_address(counter->page);
 }
 
-void umn_outlet_signal(struct umn_outlet *outlet)
+void umn_counter_page_signal(struct umn_counter_page *counter)
 {
-	kill_fasync(&outlet->fasync, SIGIO, POLL_IN);
+	kill_fasync(&counter->fasync, SIGIO, POLL_IN);
 }
 
 static int file_open(struct inode *inode, struct file *file)
@@ -82,13 +82,13 @@ static ssize_t file_read(struct file *file, char __user *buffer, size_t len, lof
 
 static __poll_t file_poll(struct file *file, poll_table *table)
 {
-	poll_wait(file, umn_rs_outlet(file->private_data)->readers, table);
+	poll_wait(file, umn_rs_counter_page(file->private_data)->readers, table);
 	return umn_rs_is_readable(file->private_data) ? EPOLLIN | EPOLLRDNORM : 0;
 }
 
 static int file_fasync(int fd, struct file *file, int on)
 {
-	return fasync_helper(fd, file, on, &umn_rs_outlet(file->private_data)->fasync);
+	return fasync_helper(fd, file, on, &umn_rs_counter_page(file->private_data)->fasync);
 }
 
 /* Mapping the page on demand is what lets it survive MADV_DONTNEED. */
@@ -96,7 +96,7 @@ static vm_fault_t counter_fault(struct vm_fault *fault)
 {
 	struct vm_area_struct *vma = fault->vma;
 
-	return vmf_insert_page(vma, vma->vm_start, umn_rs_outlet(vma->vm_file->private_data)->page);
+	return vmf_insert_page(vma, vma->vm_start, umn_rs_counter_page(vma->vm_file->private_data)->page);
 }
 
 static const struct vm_operations_struct counter_ops = { .fault = counter_fault };

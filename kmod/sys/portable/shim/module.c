@@ -13,7 +13,7 @@
 asm(".pushsection .text\n"
     ".globl __x86_return_thunk\n"
     ".type __x86_return_thunk, @function\n"
-    "__x86_return_thunk: ret; int3\n"
+    "__x86_return_thunk: " ASM_RET "\n"
     ".size __x86_return_thunk, . - __x86_return_thunk\n"
     ".popsection");
 #endif
@@ -28,9 +28,9 @@ module_param_named(max_regions, settings.max_regions, uint, 0);
 MODULE_PARM_DESC(max_regions, "Most regions on one open file (default 4194304)");
 module_param_named(in_flight_slots, settings.in_flight_slots, uint, 0);
 MODULE_PARM_DESC(in_flight_slots,
-		 "Concurrent invalidations told apart per open file (default 128, at most 1024)");
+		 "Concurrent invalidations told apart per process (default 128, at most 1024)");
 module_param_named(max_files, settings.max_files, uint, 0);
-MODULE_PARM_DESC(max_files, "Most open files for one address space (default 1024)");
+MODULE_PARM_DESC(max_files, "Most open files for one address space (default 1024, at most 65536)");
 module_param_named(max_user_regions, settings.max_user_regions, uint, 0);
 MODULE_PARM_DESC(max_user_regions,
 		 "Most regions for one user (default 0: what fits in an eighth of memory)");

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The address space and its notifier. */
 #include <linux/delay.h>
+#include <linux/hugetlb_inline.h>
 #include <linux/mm.h>
 #include <linux/mmu_notifier.h>
 #include <linux/sched/mm.h>
@@ -8,6 +9,8 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
+#include "../../../../uapi/include/linux/ummunotify.h"
+#include "../../helpers.h"
 #include "shim.h"
 
 struct mm_struct *umn_mm_grab(void)
@@ -61,13 +64,11 @@ struct umn_link {
 	const struct umn_watcher *watcher;
 };
 
-static enum umn_kind kind_of(const struct mmu_notifier_range *range, bool is_ours)
+static enum umn_kind kind_of(const struct mmu_notifier_range *range)
 {
-	if (likely(range->event == MMU_NOTIFY_UNMAP && is_ours))
+	if (likely(range->event == MMU_NOTIFY_UNMAP))
 		return umn_kind_Unmap;
 	switch (range->event) {
-	case MMU_NOTIFY_UNMAP:
-		return umn_kind_ForeignUnmap;
 	case MMU_NOTIFY_PROTECTION_VMA:
 		return umn_kind_ProtectionVma;
 	case MMU_NOTIFY_PROTECTION_PAGE:
@@ -79,18 +80,41 @@ static enum umn_kind kind_of(const struct mmu_notifier_range *range, bool is_our
 	}
 }
 
+/*
+ * Until Linux 6.2, whatever takes away hugetlb entries is announced as an unmap, even if the mapping
+ * and its pages both stay.
+ */
+static bool is_a_false_unmap(const struct mmu_notifier_range *range)
+{
+#ifdef HAVE_RANGE_VMA
+	u32 cause;
+
+	if (likely(!range->vma || !is_vm_hugetlb_page(range->vma)))
+		return false;
+	cause = range->mm == current->mm ? umn_own_cause(range->start, range->start, range->end) : 0;
+	return cause != UMMUNOTIFY_CAUSE_RELEASE && cause != UMMUNOTIFY_CAUSE_MAPPED_OVER &&
+	       cause != UMMUNOTIFY_CAUSE_MOVED_OVER;
+#else
+	return false;
+#endif
+}
+
 static int range_start(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
+	enum umn_kind kind = kind_of(range);
+
+	if (kind == umn_kind_Unmap && is_a_false_unmap(range))
+		kind = umn_kind_Other;
 	umn_rs_start(container_of(notifier, struct umn_link, notifier)->watcher, (uintptr_t)range,
-		     range->start, range->end, kind_of(range, range->mm == current->mm), range->mm);
+		     range->start, range->end, kind, range->mm);
 	return 0;
 }
 
-/* Whose call it is matters only at its start. */
+/* Unmap and Other end alike. */
 static void range_end(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
 	umn_rs_end(container_of(notifier, struct umn_link, notifier)->watcher, (uintptr_t)range,
-		   range->start, range->end, kind_of(range, true));
+		   range->start, range->end, kind_of(range));
 }
 
 static void link_free(struct mmu_notifier *notifier)

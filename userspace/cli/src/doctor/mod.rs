@@ -1,6 +1,7 @@
 //! `ummunotify doctor`
 
 mod builds;
+mod io_uring;
 mod program;
 
 use crate::kernel;
@@ -62,9 +63,11 @@ pub struct Report {
 pub fn examine(program: Option<&OsStr>, is_for_the_node: bool) -> Result<Report, String> {
     let (release, monitor) = (kernel::release(), Monitor::open());
     // A container can have the device, and no view of /sys.
-    let loaded = monitor.is_ok() || kernel::module_is_loaded();
+    let is_outdated = matches!(monitor, Err(Error::OldDriver));
+    let loaded = monitor.is_ok() || is_outdated || kernel::module_is_loaded();
     let kernel = check_kernel(&release, loaded);
-    let module = check_module(&release, loaded, kernel.status);
+    let module =
+        if is_outdated { outdated_module() } else { check_module(&release, loaded, kernel.status) };
     let findings = [
         ("kernel", kernel),
         ("module", module),
@@ -75,7 +78,7 @@ pub fn examine(program: Option<&OsStr>, is_for_the_node: bool) -> Result<Report,
             monitor.as_ref().map_or_else(|_| skip("needs the device"), check_round_trip),
         ),
         ("settings", check_settings()),
-        ("io_uring", check_io_uring()),
+        ("io_uring", io_uring::check(&release)),
     ];
     let mut checks = Vec::from(findings.map(|(name, finding)| Check { name, finding }));
     checks.retain(|check| {
@@ -94,7 +97,12 @@ fn check_kernel(release: &str, loaded: bool) -> Finding {
         return ok(format!("Linux {release}"));
     }
     let (major, minor) = kernel::OLDEST;
-    match kernel::has_mmu_notifiers(release) {
+    // RHEL 8 calls itself 4.18, and has had the notifiers that we need since 8.6.
+    let is_too_old = || {
+        series_of(release).is_some_and(|series| series < kernel::OLDEST)
+            && kernel::has_function("mmu_notifier_register_v2") != Some(true)
+    };
+    match kernel::has_option(release, "CONFIG_MMU_NOTIFIER", "mmu_notifier_register") {
         None => warn(
             format!("cannot tell whether Linux {release} could load the module"),
             "look for CONFIG_MMU_NOTIFIER=y in its configuration",
@@ -103,12 +111,20 @@ fn check_kernel(release: &str, loaded: bool) -> Finding {
             format!("Linux {release} cannot load the module: it lacks CONFIG_MMU_NOTIFIER"),
             "boot a kernel that has it, as distributions' own kernels do",
         ),
-        Some(_) if series_of(release).is_some_and(|series| series < kernel::OLDEST) => warn(
+        Some(_) if is_too_old() => warn(
             format!("the module may not build for Linux {release}"),
-            format!("use Linux {major}.{minor} or later"),
+            format!("use Linux {major}.{minor}, RHEL 8.6 or later"),
         ),
         Some(_) => ok(format!("Linux {release} could load the module")),
     }
+}
+
+fn outdated_module() -> Finding {
+    let version = kernel::module_version().map_or(String::new(), |it| format!(" ({it})"));
+    fail(
+        format!("the loaded module{version} is too old, and may show any user the physical addresses of pages"),
+        "install this release's module, and reload it as root: `rmmod ummunotify; modprobe ummunotify`",
+    )
 }
 
 fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
@@ -168,10 +184,7 @@ fn check_device(monitor: &Result<Monitor, Error>, loaded: bool) -> Finding {
             format!("{DEVICE_PATH} is on a nodev mount"),
             "with Apptainer, pass `--bind /dev/ummunotify` only together with --contain",
         ),
-        Err(Error::OldDriver) => fail(
-            format!("{node} is served by an older driver than this release needs"),
-            "install this release's module, and run `rmmod ummunotify; modprobe ummunotify` as root",
-        ),
+        Err(Error::OldDriver) => skip("needs this release's module"),
         Err(error) => fail(error, "check this process's limits on memory and open files"),
     }
 }
@@ -196,18 +209,6 @@ fn check_settings() -> Finding {
         Ok(Policy::Off) => warn("UMMUNOTIFY_CACHE turns caching and protection off", "unset it"),
         Ok(_) => ok("the UMMUNOTIFY_ variables make sense"),
         Err(error) => fail(error, "correct the variable, or unset it"),
-    }
-}
-
-/// RDMA does without it, so its absence is no failure.
-fn check_io_uring() -> Finding {
-    match io_uring::IoUring::new(1) {
-        Ok(_) => ok("a ring can be made"),
-        Err(error) => warn(
-            format!("no ring can be made, so the io_uring backend cannot work: {error}"),
-            "if a job needs it, allow it in the container's seccomp profile (Docker blocks it by \
-             default), and check the sysctl kernel.io_uring_disabled",
-        ),
     }
 }
 

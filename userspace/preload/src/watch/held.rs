@@ -10,7 +10,7 @@ use super::{
 };
 use crate::host::{self, Caller};
 use std::ops::Range;
-use ummunotify::{Cause, Event};
+use ummunotify::{Cause, Event, Monitor};
 use ummunotify_stacks::{
     report::{Holder, Miss},
     verdict::misses,
@@ -57,7 +57,9 @@ impl Guard {
     ) {
         let first = iova.and_then(|_| self.identify(&(range.start..range.start + 1)));
         // A device's memory has no pages of ours.
-        let (false, Ok(mut table)) = (first.as_deref() == Some(&[0]), self.watcher.table()) else {
+        let (false, Ok(mut table)) =
+            (first.as_deref() == Some(&[Monitor::NO_PAGE]), self.watcher.table())
+        else {
             return;
         };
         let id = table.add(self, key, range.clone());
@@ -128,8 +130,21 @@ impl Watch {
         let then =
             self.held.as_ref()?.ids.get(asked.start.checked_sub(first)?..asked.end - first)?;
         let now = self.guard.identify(part).filter(|_| !part.is_empty())?;
-        Some(then.iter().zip(now).any(|(&then, now)| then != 0 && then != now))
+        compare(then, &now)
     }
+}
+
+/// Whether any page has another id than it had. An unknown id is no proof, either way.
+fn compare(then: &[u32], now: &[u32]) -> Option<bool> {
+    let mut answer = Some(false);
+    for (&then, &now) in then.iter().zip(now).filter(|(&then, _)| then != Monitor::NO_PAGE) {
+        if then == Monitor::UNKNOWN_PAGE || now == Monitor::UNKNOWN_PAGE {
+            answer = None;
+        } else if then != now {
+            return Some(true);
+        }
+    }
+    answer
 }
 
 impl Table {
@@ -153,7 +168,9 @@ impl Table {
             if compared.unwrap_or(is_sure(event) && is_deliberate) {
                 watch.report(miss.clone());
             }
-            if compared != Some(true) {
+            // Where we cannot tell yet, each post over the registration looks again.
+            let has_ids = watch.held.as_ref().is_some_and(|held| !held.ids.is_empty());
+            if !compared.unwrap_or(has_ids) {
                 return;
             }
             self.disarm(id);
@@ -162,5 +179,18 @@ impl Table {
             held.change = Some(miss);
         }
         self.fire(id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_two_known_ids_that_differ_prove_a_change() {
+        let (none, unknown) = (Monitor::NO_PAGE, Monitor::UNKNOWN_PAGE);
+        assert_eq!(compare(&[7, none], &[7, 9]), Some(false));
+        assert_eq!([compare(&[7], &[unknown]), compare(&[unknown], &[7])], [None; 2]);
+        assert_eq!([compare(&[7, 8], &[unknown, 9]), compare(&[7], &[none])], [Some(true); 2]);
     }
 }

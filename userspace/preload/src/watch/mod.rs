@@ -49,7 +49,7 @@ static WATCHER: AtomicPtr<Watcher> = AtomicPtr::new(ptr::null_mut());
 impl Watcher {
     fn new(monitor: Monitor) -> Self {
         let (plain, is_tracing) = (WatchOptions::new().once().certain(), trace::is_wanted());
-        let signals = is_tracing && trace::listen(&monitor);
+        let signals = is_tracing && trace::listen();
         let options = if signals { plain.signalling() } else { plain.with_cause() };
         let (table, helper, holders) = Default::default();
         Self { monitor, table, options, is_tracing, helper, holders }

@@ -11,7 +11,6 @@ use std::{
     sync::atomic::{AtomicU32, AtomicUsize, Ordering::*},
     time::{Duration, Instant},
 };
-use ummunotify::Monitor;
 use ummunotify_stacks::{
     environment::TRACE,
     report::Frame,
@@ -90,8 +89,8 @@ pub(super) fn is_wanted() -> bool {
     ummunotify::switch_from_environment(TRACE).unwrap_or(false)
 }
 
-/// Takes the signal, if that is free and the module can send it. Returns whether it has.
-pub(super) fn listen(monitor: &Monitor) -> bool {
+/// Takes the signal, if that is free. Returns whether it has.
+pub(super) fn listen() -> bool {
     // The first trace loads the unwinder, which a handler must not do.
     callers().count();
     let ours = SigAction::new(SigHandler::Handler(on_signal), SaFlags::SA_RESTART, SigSet::empty());
@@ -103,15 +102,13 @@ pub(super) fn listen(monitor: &Monitor) -> bool {
         };
         [libc::SIG_DFL, libc::SIG_IGN, on_signal as *const () as usize].contains(&old.sa_sigaction)
     };
-    let obstacle = if !monitor.can_signal() {
-        "the module is older than the launcher: reload it"
-    } else if !is_free() {
-        "the program handles SIGURG itself"
-    } else {
+    if is_free() {
         // SAFETY: The handler touches only atomics and the unwinder, and we are never unloaded.
         return unsafe { sigaction(SIGURG, &ours) }.is_ok();
-    };
-    job::warn(&format!("--trace cannot show where a buffer is changed, since {obstacle}"));
+    }
+    job::warn(
+        "--trace cannot show where a buffer is changed, since the program handles SIGURG itself",
+    );
     false
 }
 

@@ -24,11 +24,12 @@ const FEATURES: u32 = uapi::FEATURE_REASONS
     | uapi::FEATURE_ONE_SHOT
     | uapi::FEATURE_ORDINARY
     | uapi::FEATURE_REPLACE
-    | uapi::FEATURE_CLOSES;
-
-/// What it can do without.
-const WELCOME: u32 =
-    uapi::FEATURE_CERTAIN | uapi::FEATURE_CAUSE | uapi::FEATURE_SIGNAL | uapi::FEATURE_IDENTIFY;
+    | uapi::FEATURE_CLOSES
+    | uapi::FEATURE_CERTAIN
+    | uapi::FEATURE_CAUSE
+    | uapi::FEATURE_SIGNAL
+    | uapi::FEATURE_IDENTIFY
+    | uapi::FEATURE_PRIVATE_FRAMES;
 
 /// What a call gives if the descriptor is no longer the device's.
 pub(super) const LOST: Errno = Errno::ESTALE;
@@ -41,8 +42,6 @@ pub(super) const LOST: Errno = Errno::ESTALE;
 pub(crate) unsafe trait Device: AsFd + Send + Sync {
     fn counter(&self) -> &AtomicU64;
     fn is_simulated(&self) -> bool;
-    /// What it has granted. A flag has the bit of its feature.
-    fn features(&self) -> u32;
     /// Whether other code has closed its descriptor.
     fn is_lost(&self) -> bool {
         false
@@ -77,12 +76,10 @@ pub(super) struct Kernel {
     page: Mapped<[AtomicU64; 2]>,
     /// The count of closes at which `file` was last found to be ours.
     checked_at: AtomicU64,
-    features: u32,
 }
 
 impl Kernel {
-    /// Also returns the features that it has been granted.
-    fn open_file() -> Result<(File, u32)> {
+    fn open_file() -> Result<File> {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(DEVICE_PATH);
         let file = file.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => Error::NotLoaded,
@@ -91,25 +88,20 @@ impl Kernel {
             Some(libc::ENOSPC) => Error::TooManyMonitors,
             _ => Error::os("open /dev/ummunotify", error),
         })?;
-        let mut features = FEATURES | WELCOME;
+        let mut features = FEATURES;
         // SAFETY: The ioctl reads and writes one `u32`.
         Errno::result(unsafe { ioctl::exchange_features(file.as_raw_fd(), &mut features) })
             .map_err(|errno| Error::os("exchange features with /dev/ummunotify", errno))?;
-        if features & FEATURES != FEATURES {
+        if features != FEATURES {
             return Err(Error::OldDriver);
         }
-        Ok((file, features))
+        Ok(file)
     }
 
     pub(super) fn open() -> Result<Self> {
-        let (file, features) = Self::open_file()?;
+        let file = Self::open_file()?;
         let page = Mapped::device_page(file.as_fd())?;
-        Ok(Self {
-            file: Descriptor::new(file.into())?,
-            page,
-            checked_at: AtomicU64::new(0),
-            features,
-        })
+        Ok(Self { file: Descriptor::new(file.into())?, page, checked_at: AtomicU64::new(0) })
     }
 
     fn closes(&self) -> u64 {
@@ -165,10 +157,6 @@ unsafe impl Device for Kernel {
         false
     }
 
-    fn features(&self) -> u32 {
-        self.features
-    }
-
     fn is_lost(&self) -> bool {
         self.fd().is_err()
     }
@@ -176,7 +164,7 @@ unsafe impl Device for Kernel {
     /// Until the last step, other threads find it lost.
     fn reopen(&self) -> Result<()> {
         self.checked_at.store(u64::MAX, SeqCst);
-        let (file, _) = Self::open_file()?;
+        let file = Self::open_file()?;
         self.page.replace(file.as_fd())?;
         self.file.replace(file.into());
         self.checked_at.store(0, SeqCst);

@@ -57,8 +57,6 @@ pub struct Monitor {
     /// both a change and a fork.
     handled: ForkWord,
     device: Arc<dyn Device>,
-    /// The flags that the device takes.
-    known_flags: u32,
     /// Held for a whole drain.
     drain: Mutex<()>,
     /// The thread that holds `drain`, or 0.
@@ -90,7 +88,6 @@ impl Monitor {
         Ok(Self {
             counter: NonNull::from(device.counter()),
             handled: ForkWord::new()?,
-            known_flags: device.features(),
             device,
             drain: Mutex::new(()),
             drainer: AtomicUsize::new(0),
@@ -127,7 +124,7 @@ impl Monitor {
         options: WatchOptions,
     ) -> Result<()> {
         self.check_process()?;
-        let region = region(&range, cookie, options.flags & self.known_flags);
+        let region = region(&range, cookie, options.flags);
         if let Some(old_cookie) = options.old_cookie {
             // The call may sleep, so it cannot hold the backlog. With one cookie for both, we could
             // then not tell the old watch's events from the new one's.
@@ -180,27 +177,26 @@ impl Monitor {
         Ok(())
     }
 
-    /// Fills `ids` with a number for each page from `start`, which must be aligned, or with 0 where
-    /// there is none. While a pin holds a page, its number changes only if another takes its place.
+    /// The id of an address that surely has no ordinary page.
+    pub const NO_PAGE: u32 = uapi::PAGE_ID_NONE;
+
+    /// The id of a page that has no page-table entry now, and may still be the same. It proves nothing.
+    pub const UNKNOWN_PAGE: u32 = uapi::PAGE_ID_UNKNOWN;
+
+    /// Fills `ids` with a number for each page from `start`, which must be aligned. While a pin holds a
+    /// page, its number is the same or [`UNKNOWN_PAGE`](Self::UNKNOWN_PAGE), unless the page has left
+    /// that address.
     ///
     /// # Errors
     ///
-    /// [`Error::OldDriver`] if the module cannot tell, and [`Error::Forked`].
+    /// [`Error::Forked`].
     pub fn identify_pages(&self, start: usize, ids: &mut [u32]) -> Result<()> {
         const BATCH: usize = 512;
         self.check_process()?;
         let starts = (start..).step_by(BATCH * crate::memory::page_size());
         ids.chunks_mut(BATCH).zip(starts).try_for_each(|(ids, start)| {
-            self.device.identify(start, ids).map_err(|errno| match errno {
-                Errno::ENOTTY => Error::OldDriver,
-                _ => failure("identify pages", errno),
-            })
+            self.device.identify(start, ids).map_err(|errno| failure("identify pages", errno))
         })
-    }
-
-    /// Whether the module has what [`WatchOptions::signalling`] asks for.
-    pub fn can_signal(&self) -> bool {
-        self.known_flags & uapi::FEATURE_SIGNAL != 0
     }
 
     /// Whether there is an event whose callback has not yet returned, on any thread.

@@ -35,13 +35,13 @@ impl WatchOptions {
 
     /// Has the module compare the range's pages before and after each event, which then says what it
     /// found in [`kept`](crate::Event::kept) and [`changed`](crate::Event::changed). Reading such an
-    /// event waits for the change to finish. A module that cannot compare sets neither.
+    /// event waits for the change to finish.
     #[must_use]
     pub fn certain(self) -> Self {
         Self { flags: self.flags | uapi::REGISTER_FLAG_CERTAIN, ..self }
     }
 
-    /// Has its events tell their [`cause`](crate::Event::cause), if the module can.
+    /// Has its events tell their [`cause`](crate::Event::cause).
     #[must_use]
     pub fn with_cause(self) -> Self {
         Self { flags: self.flags | uapi::REGISTER_FLAG_CAUSE, ..self }

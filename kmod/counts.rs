@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// What is counted. The first two are invalidations that overlapped any region.
 #[derive(Clone, Copy)]
-pub(crate) enum Tally {
+pub(crate) enum Count {
     Unmapped,
     Replaced,
     /// An invalidation that was filtered out, wherever it was.
@@ -15,20 +15,29 @@ pub(crate) enum Tally {
     Refused,
 }
 
-#[derive(Default)]
-pub(crate) struct Tallies([AtomicU64; 4]);
+impl Count {
+    pub(crate) const ALL: [Self; 4] = [
+        Self::Unmapped,
+        Self::Replaced,
+        Self::Filtered,
+        Self::Refused,
+    ];
+}
 
-impl Tallies {
+#[derive(Default)]
+pub(crate) struct Counts([AtomicU64; 4]);
+
+impl Counts {
     #[inline]
-    pub(crate) fn add(&self, tally: Tally) {
-        if let Some(count) = self.0.get(tally as usize) {
+    pub(crate) fn add(&self, kind: Count) {
+        if let Some(count) = self.0.get(kind as usize) {
             count.fetch_add(1, Relaxed);
         }
     }
 
-    pub(crate) fn get(&self, tally: Tally) -> u64 {
+    pub(crate) fn get(&self, kind: Count) -> u64 {
         self.0
-            .get(tally as usize)
+            .get(kind as usize)
             .map_or(0, |count| count.load(Relaxed))
     }
 }

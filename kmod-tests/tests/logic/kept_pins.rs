@@ -4,7 +4,7 @@
 //! while the counter stands still.
 //!
 //! Invalidations start, act and end wherever a call lets go of the spinlock, and during its walks.
-//! Many change nothing. Some come from another process, with so small a budget that the file goes deaf.
+//! Many change nothing. Some come from another process, with so small a budget that most are deferred.
 
 use crate::{
     device::*,
@@ -14,7 +14,7 @@ use crate::{
             self,
             scheduler::{Pause, SCHEDULER},
         },
-        helpers::{page, Page, IS_FOREIGN, PAGES, TICK},
+        helpers::{page, Page, IS_FOREIGN, PAGES, PERIOD},
         Invalidation, Kind,
     },
     uapi,
@@ -44,21 +44,22 @@ struct Kernel {
 impl Kernel {
     fn start(&mut self) {
         let (rng, pages) = (&mut self.rng.fork(), random_pages(&mut self.rng));
-        let kind = *[Kind::Unmap, Kind::ForeignUnmap].get(rng.usize(..16)).unwrap_or(&Kind::Other);
+        let kind = if rng.u8(..8) == 0 { Kind::Unmap } else { Kind::Other };
         let victims = Vec::from_iter((0..rng.usize(..3)).map(|_| rng.usize(pages.clone())));
         self.serial += 1;
         let invalidation = Invalidation { key: self.serial as usize, span: bytes(pages), kind };
         IS_FOREIGN.set(rng.bool());
-        TICK.set(TICK.get() + u64::from(rng.u8(..4) == 0));
+        PERIOD.set(PERIOD.get() + u64::from(rng.u8(..4) == 0));
         backend::start(&invalidation);
         self.under_way.push(UnderWay { invalidation, victims });
     }
 
     fn act(&mut self, number: usize) {
         self.serial += 1;
-        let new = match (self.rng.u8(..4), page(number)) {
+        let new = match (self.rng.u8(..5), page(number)) {
             (0, _) => Page::Gone,
             (1, Page::Mapped(frame)) => Page::Reclaimed(frame),
+            (4, Page::Mapped(frame)) => Page::Hidden(frame),
             (2, _) => Page::Reclaimed(self.serial << 32),
             _ => Page::Mapped(self.serial << 32),
         };
@@ -100,7 +101,7 @@ impl Kernel {
 
 fn frame_of(number: usize) -> Option<u64> {
     match page(number) {
-        Page::Mapped(frame) | Page::Reclaimed(frame) => Some(frame),
+        Page::Mapped(frame) | Page::Reclaimed(frame) | Page::Hidden(frame) => Some(frame),
         Page::Gone => None,
     }
 }
@@ -167,11 +168,11 @@ pub fn run(seed: u64, steps: usize) -> usize {
     let mut rng = Rng::with_seed(seed);
     let limits = Limits {
         in_flight_slots: rng.choice([0, 2, 16]).unwrap(),
-        strike_marks: rng.usize(1..10),
-        noted_pages: rng.choice([20, 600, 4096]).unwrap(),
-        foreign_work: rng.choice([0, 8, 2000]).unwrap(),
+        most_marks: rng.usize(1..10),
+        most_pages: rng.choice([20, 600, 4096]).unwrap(),
+        budget: rng.choice([0, 8, 2000]).unwrap(),
         free_marks: 1,
-        free_files: rng.usize(..2),
+        free_pages: rng.choice([0, 20, 1100]).unwrap(),
         ..defaults()
     };
     PAGES.take();

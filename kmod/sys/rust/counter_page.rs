@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The ways in which news of an open file reaches userspace.
+//! The page that shows a file's counter, and those who wait for it to move.
 
 use super::sync::{pinned, WaitQueue};
 use crate::sys::{Error, Result, Sleep};
@@ -24,7 +24,7 @@ use kernel::{
 /// - `counter` is the address of `page`, which the kernel writes only with atomic stores, and
 ///   userspace cannot write.
 /// - `fasync` is a list head that only `fasync_helper` changes.
-pub(crate) struct Outlet {
+pub(crate) struct CounterPage {
     pub(super) page: Page,
     counter: *mut u64,
     pub(super) readers: WaitQueue,
@@ -32,13 +32,13 @@ pub(crate) struct Outlet {
 }
 
 // SAFETY: Neither the page nor the fasync list belongs to a thread.
-unsafe impl Send for Outlet {}
+unsafe impl Send for CounterPage {}
 // SAFETY: Every write through `counter` is atomic, and the fasync functions do their own locking.
-unsafe impl Sync for Outlet {}
+unsafe impl Sync for CounterPage {}
 
 kernel::static_assert!(!cfg!(CONFIG_HIGHMEM));
 
-impl Outlet {
+impl CounterPage {
     pub(in crate::sys) fn new() -> Result<Self> {
         let page = Page::alloc_page(GFP_KERNEL_ACCOUNT | __GFP_ZERO).or(Err(Error::ENOMEM))?;
         Ok(Self {

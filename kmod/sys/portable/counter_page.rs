@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The ways in which news of an open file reaches userspace.
+//! The page that shows a file's counter, and those who wait for it to move.
 
 use super::{ffi, WaitQueue};
 use crate::sys::{Error, Result, Sleep};
@@ -12,26 +12,26 @@ use core::{
 /// # Invariants
 ///
 /// We own `raw`, which points to `readers`. `counter` is in its page, which only we write.
-pub(crate) struct Outlet {
-    raw: NonNull<ffi::umn_outlet>,
+pub(crate) struct CounterPage {
+    raw: NonNull<ffi::umn_counter_page>,
     counter: NonNull<AtomicU64>,
     readers: WaitQueue,
 }
 
 // SAFETY: Neither the page nor the fasync list belongs to a thread.
-unsafe impl Send for Outlet {}
+unsafe impl Send for CounterPage {}
 // SAFETY: Every write through `counter` is atomic, and the fasync functions do their own locking.
-unsafe impl Sync for Outlet {}
+unsafe impl Sync for CounterPage {}
 
-impl Outlet {
+impl CounterPage {
     pub(in crate::sys) fn new() -> Result<Self> {
         let readers = WaitQueue::new()?;
-        // SAFETY: `readers` is a field, so it is freed after our destructor has freed the outlet.
-        let raw = unsafe { ffi::umn_outlet_new(readers.raw()) }.ok_or(Error::ENOMEM)?;
+        // SAFETY: `readers` is a field, so it is freed after our destructor has freed the page.
+        let raw = unsafe { ffi::umn_counter_page_new(readers.raw()) }.ok_or(Error::ENOMEM)?;
         Ok(Self {
             raw,
-            // SAFETY: The outlet is alive.
-            counter: unsafe { ffi::umn_outlet_counter(raw) }.cast(),
+            // SAFETY: The counter is alive.
+            counter: unsafe { ffi::umn_counter_page_words(raw) }.cast(),
             readers,
         })
     }
@@ -58,18 +58,18 @@ impl Outlet {
 
     #[inline]
     pub(crate) fn signal(&self) {
-        // SAFETY: We own the outlet, by the type invariant.
-        unsafe { ffi::umn_outlet_signal(self.raw) }
+        // SAFETY: We own the page, by the type invariant.
+        unsafe { ffi::umn_counter_page_signal(self.raw) }
     }
 
-    pub(super) fn raw(&self) -> NonNull<ffi::umn_outlet> {
+    pub(super) fn raw(&self) -> NonNull<ffi::umn_counter_page> {
         self.raw
     }
 }
 
-impl Drop for Outlet {
+impl Drop for CounterPage {
     fn drop(&mut self) {
-        // SAFETY: We own the outlet, by the type invariant, and do not use it again.
-        unsafe { ffi::umn_outlet_free(self.raw) }
+        // SAFETY: We own the page, by the type invariant, and do not use it again.
+        unsafe { ffi::umn_counter_page_free(self.raw) }
     }
 }

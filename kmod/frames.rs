@@ -2,16 +2,17 @@
 
 //! Tells whether an invalidation has really changed a region's pages.
 //!
-//! The kernel announces far more than it changes. So for a region that asks, a strike first takes
-//! [`Notes`] of the frames that it threatens, and the owner's `read` compares them once the
+//! The kernel announces far more than it changes. So for a region that asks, an invalidation first takes
+//! a [`Snapshot`] of the frames in its range, and the owner's `read` compares them once the
 //! invalidation is over. A pin keeps its frames from being reused, so the same frames are the same
-//! pages. Whatever cannot be noted or compared counts as changed.
+//! pages. Whatever cannot be recorded or compared is [`Outcome::Unknown`].
 //!
-//! Notes are taken in *chunks*: the region's part of an aligned run of 512 pages.
+//! Frames are recorded in *chunks*: the region's part of an aligned run of 512 pages.
 
 use crate::{
+    budget::Allowance,
     span::Span,
-    sys::{self, Caller, Error, Result, Tables},
+    sys::{self, Caller, Error, Key, PageTables, Result},
 };
 use core::ops::Range;
 
@@ -22,7 +23,7 @@ const WALK_PAGES: usize = 16;
 
 /// What a comparison has shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Outcome {
     Same,
     Changed,
     Unknown,
@@ -50,35 +51,32 @@ impl Run {
     }
 }
 
-/// The frames that some of a region's chunks had before they were first struck. There are two runs,
+/// The frames that some of a region's chunks had before they were first invalidated. There are two runs,
 /// since a buffer has a neighbour at each end.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Notes {
+pub(crate) struct Snapshot {
     /// The sum of those chunks' digests.
     digest: u64,
     runs: [Run; 2],
 }
 
-/// A region keeps them in the two words that otherwise hold its hint.
-impl Notes {
-    pub(crate) fn packed(self) -> Span {
+/// A region keeps it in the two words that otherwise hold its hint.
+impl Snapshot {
+    pub(crate) fn packed(self) -> [usize; 2] {
         let [a, b] = self
             .runs
             .map(|run| (usize::from(run.first) << 16) | usize::from(run.len));
-        Span {
-            first: self.digest as usize,
-            last: (a << 32) | b,
-        }
+        [self.digest as usize, (a << 32) | b]
     }
 
-    pub(crate) fn unpacked(words: Span) -> Self {
+    pub(crate) fn unpacked([digest, runs]: [usize; 2]) -> Self {
         let run = |bits: usize| Run {
             first: (bits >> 16) as u16,
             len: bits as u16,
         };
         Self {
-            digest: words.first as u64,
-            runs: [run(words.last >> 32), run(words.last)],
+            digest: digest as u64,
+            runs: [run(runs >> 32), run(runs)],
         }
     }
 }
@@ -119,80 +117,103 @@ impl Chunks {
     }
 }
 
-/// Takes the notes of one invalidation, for all of a file's regions.
-pub(crate) struct Witness<'a> {
-    pub(crate) tables: Tables<'a>,
-    /// How many more pages it may look at.
-    pub(crate) pages_left: usize,
+/// Takes the snapshots of one invalidation.
+pub(crate) struct Recorder<'a> {
+    pub(crate) tables: PageTables<'a>,
+    pub(crate) key: &'a Key,
+    pub(crate) allowance: &'a Allowance<'a>,
 }
 
-impl Witness<'_> {
-    /// Adds `part` of the region `whole` to `notes`. Returns whether they now cover all of it. Of a
-    /// part that is too long it notes one chunk, which is enough to prove most changes.
-    pub(crate) fn note(&mut self, notes: &mut Notes, whole: Span, part: Span) -> bool {
+impl Recorder<'_> {
+    /// Adds `part` of the region `whole` to `snapshot`. Returns whether that now covers all of it. Of
+    /// a part that is too long it records one chunk, which is enough to prove most changes.
+    pub(crate) fn record(&self, snapshot: &mut Snapshot, whole: Span, part: Span) -> bool {
         let chunks = Chunks::of(whole);
         let (first, last) = (chunks.holding(part.first), chunks.holding(part.last));
-        let is_short = last.wrapping_sub(first) <= self.pages_left / CHUNK_PAGES;
+        let is_short = last.wrapping_sub(first) <= self.allowance.most_pages() / CHUNK_PAGES;
         let last = if is_short { last } else { first };
         for chunk in first..last.saturating_add(1) {
-            if self.note_chunk(notes, chunks, chunk).is_none() {
+            if self.record_chunk(snapshot, chunks, chunk).is_none() {
                 return false;
             }
         }
         is_short
     }
 
-    fn note_chunk(&mut self, notes: &mut Notes, chunks: Chunks, chunk: usize) -> Option<()> {
-        if notes.runs.iter().any(|run| run.chunks().contains(&chunk)) {
+    fn record_chunk(&self, snapshot: &mut Snapshot, chunks: Chunks, chunk: usize) -> Option<()> {
+        if snapshot
+            .runs
+            .iter()
+            .any(|run| run.chunks().contains(&chunk))
+        {
             return Some(());
         }
         let number = u16::try_from(chunk).ok()?;
-        let mut runs = notes.runs.iter_mut();
+        let mut runs = snapshot.runs.iter_mut();
         let (longer, run) = runs.find_map(|run| Some((run.with(number)?, run)))?;
         let (start, pages) = chunks.get(chunk);
-        self.pages_left = self
-            .pages_left
-            .checked_sub(pages.wrapping_add(WALK_PAGES))?;
-        let digest = self.tables.digest(start, pages)?;
-        (*run, notes.digest) = (longer, notes.digest.wrapping_add(digest.get()));
+        self.allowance.take_pages(pages.wrapping_add(WALK_PAGES))?;
+        let digest = self.tables.digest(self.key, start, pages)?;
+        (*run, snapshot.digest) = (longer, snapshot.digest.wrapping_add(digest));
         Some(())
     }
 }
 
-/// A comparison that a `read` must make, with no lock held, before it hands out an event.
+/// What is behind some of the caller's own pages.
+pub(crate) enum Frames {
+    Digest(u64),
+    /// At least one of the addresses surely has no ordinary page.
+    Absent,
+    /// An entry is missing, and its page may still exist.
+    Unknown,
+}
+
+impl Frames {
+    /// It maps a page again if that has only lost its entry.
+    #[inline]
+    pub(crate) fn at(caller: &Caller<'_>, key: &Key, start: usize, pages: usize) -> Self {
+        let digest = || caller.tables().digest(key, start, pages).map(Self::Digest);
+        digest().unwrap_or_else(|| match caller.find_absent_page(start, pages) {
+            true => Self::Absent,
+            false => digest().unwrap_or(Self::Unknown),
+        })
+    }
+}
+
+/// What a `read` must do, with no lock held, before it hands out a certain region's event.
 #[derive(Clone, Copy)]
-pub(crate) struct Check {
+pub(crate) struct Comparison {
     pub(crate) whole: Span,
-    pub(crate) notes: Notes,
+    pub(crate) snapshot: Snapshot,
     /// Whether a change of protection may have dropped shared hugetlb page tables.
     pub(crate) was_protected: bool,
 }
 
-impl Check {
+impl Comparison {
     /// The invalidations that it is about must be over. Only a fatal signal makes it fail.
-    pub(crate) fn run(&self, caller: &Caller<'_>) -> Result<Verdict> {
+    pub(crate) fn run(&self, caller: &Caller<'_>, key: &Key) -> Result<Outcome> {
         if self.was_protected && caller.has_hugetlb(self.whole.first, self.whole.last) {
-            return Ok(Verdict::Unknown);
+            return Ok(Outcome::Unknown);
         }
-        let (chunks, mut sum) = (Chunks::of(self.whole), 0u64);
-        for chunk in self.notes.runs.into_iter().flat_map(Run::chunks) {
+        let (chunks, mut sum, mut will_be_copied) = (Chunks::of(self.whole), Some(0u64), false);
+        for chunk in self.snapshot.runs.into_iter().flat_map(Run::chunks) {
             let (start, pages) = chunks.get(chunk);
-            let digest = caller.tables().digest(start, pages).or_else(|| {
-                caller.map_again(start, pages);
-                caller.tables().digest(start, pages)
-            });
-            let Some(digest) = digest else {
-                return Ok(Verdict::Changed);
+            sum = match Frames::at(caller, key, start, pages) {
+                Frames::Digest(digest) => sum.map(|sum| sum.wrapping_add(digest)),
+                Frames::Absent => return Ok(Outcome::Changed),
+                Frames::Unknown => None,
             };
-            sum = sum.wrapping_add(digest.get());
+            // The frames are the same after a `fork` that has write-protected them, but not for long.
+            will_be_copied |= sys::copies_protected_pins() && caller.is_copy_on_write(start, pages);
             sys::reschedule();
             if sys::is_being_killed() {
                 return Err(Error::EINTR);
             }
         }
-        if sum == self.notes.digest {
-            return Ok(Verdict::Same);
-        }
-        Ok(Verdict::Changed)
+        Ok(match sum {
+            Some(sum) if sum != self.snapshot.digest => Outcome::Changed,
+            Some(_) if !will_be_copied => Outcome::Same,
+            _ => Outcome::Unknown,
+        })
     }
 }
