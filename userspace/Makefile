@@ -69,6 +69,7 @@ endef
 # $(call install_site,FILE,MODE,PLACE)
 install_site = sed 's|@PREFIX@|$(PREFIX)|g; s|@LIBDIR@|$(LIBDIR)|g' ../site/$1 | install -Dm$2 /dev/stdin '$3'
 SCRIPTS := health-check job.sh job-in-image.sh task-prolog write-metrics
+SITE_FILES := in-image.sh slurm.conf cdi.json defaults
 UNITS := ummunotify-metrics.service ummunotify-metrics.timer
 bash_completions := $(share)/bash-completion/completions/ummunotify
 fish_completions := $(share)/fish/vendor_completions.d/ummunotify.fish
@@ -90,7 +91,7 @@ install: libs
 	install -CDm644 cli/ummunotify.1 '$(man)/ummunotify.1'
 	$(foreach it,$(SHELLS),install -CDm644 $(OUT)/c/completions.$(it) '$($(it)_completions)' &&) :
 	$(foreach it,$(SCRIPTS),$(call install_site,$(it),755,$(share)/ummunotify/$(it)) &&) :
-	$(foreach it,in-image.sh slurm.conf cdi.json defaults,$(call install_site,$(it),644,$(share)/ummunotify/$(it)) &&) :
+	$(foreach it,$(SITE_FILES),$(call install_site,$(it),644,$(share)/ummunotify/$(it)) &&) :
 	$(foreach it,$(UNITS),$(call install_site,$(it),644,$(units)/$(it)) &&) :
 
 # Only entry.c depends on Slurm's release and on PREFIX, so it is always compiled afresh.
@@ -114,7 +115,10 @@ uninstall:
 	rm -f $(foreach name,ummunotify ummunotify-fabric ummunotify-preload,'$(inc)/$(name).h' \
 		'$(lib)/pkgconfig/$(name).pc' $(foreach end,so so.0 so.$(VERSION),'$(lib)/lib$(name).$(end)'))
 	! grep -qsF '$(LIBDIR)/ummunotify/spank.so' '$(PLUGSTACK)' || rm '$(PLUGSTACK)'
-	rm -rf '$(libexec)' '$(share)/ummunotify' '$(lib)/ummunotify'
+	rm -f '$(libexec)/libummunotify-preload.so' '$(lib)/ummunotify/spank.so' \
+		$(foreach it,$(SCRIPTS) $(SITE_FILES),'$(share)/ummunotify/$(it)')
+	for folder in '$(libexec)' '$(share)/ummunotify' '$(lib)/ummunotify'; do \
+		[ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder"; done
 	rm -f $(foreach it,$(UNITS),'$(units)/$(it)') $(foreach it,$(SHELLS),'$($(it)_completions)')
 	rm -f '$(lib)/libummunotify.a' '$(inc)/linux/ummunotify.h' '$(bin)/ummunotify' \
 		'$(man)/ummunotify.1'
