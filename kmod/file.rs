@@ -160,8 +160,8 @@ impl OpenFile {
             drop(state);
             return self.unregister_under_mutex(Some(cookie));
         }
-        let was_known = state.regions.remove(self.id, cookie);
-        let is_sparse = state.regions.file(self.id)?.is_sparse();
+        let mut file = state.regions.file_for_removal(self.id, cookie)?;
+        let (was_known, is_sparse) = (file.remove(cookie), file.is_sparse());
         drop(state);
         if was_known && is_sparse {
             return self.unregister_under_mutex(None);

@@ -36,10 +36,13 @@ impl Watcher {
             span,
             reason,
         };
-        self.mark_overlaps(&mut state, origin, |whole, region| {
+        let is_done = self.mark_overlaps::<true>(&mut state, origin, |whole, region| {
             region.mark(reason, span.clip(whole));
-            region.note_cause(origin, span.clip(whole));
+            region.note_cause(origin, whole);
         });
+        if !is_done {
+            self.mark_in_general(&mut state, origin, kind);
+        }
     }
 
     #[inline(never)]
@@ -58,24 +61,23 @@ impl Watcher {
             span,
             reason,
         };
-        if state.wants_details {
-            return self.mark_with_details(&mut state, &origin, kind);
+        if state.wants_details || !self.mark_plainly(&mut state, &origin) {
+            self.mark_in_general(&mut state, origin, kind);
         }
-        self.mark_plainly(&mut state, &origin);
     }
 
     #[inline(never)]
-    fn mark_plainly(&self, state: &mut State, origin: &Origin<'_>) {
+    fn mark_plainly(&self, state: &mut State, origin: &Origin<'_>) -> bool {
         let (span, reason) = (origin.span, Reason::Replaced);
-        self.mark_overlaps(state, Origin { reason, ..*origin }, |whole, region| {
+        self.mark_overlaps::<true>(state, Origin { reason, ..*origin }, |whole, region| {
             region.mark(reason, span.clip(whole));
-        });
+        })
     }
 
-    /// Also takes snapshots and causes, for the regions that ask.
+    /// Serves any number of files, and takes snapshots and causes for the regions that ask.
     #[inline(never)]
-    fn mark_with_details(&self, state: &mut State, origin: &Origin<'_>, kind: Kind) {
-        let (budgets, Origin { tables, span, .. }) = (&self.budgets, *origin);
+    fn mark_in_general(&self, state: &mut State, origin: Origin<'_>, kind: Kind) {
+        let (budgets, Origin { tables, span, .. }) = (&self.budgets, origin);
         let (regions, limits) = (&mut state.regions, &budgets.limits);
         // The free marks would be wasted on one that is sure to be deferred.
         if !regions.deferred.is_empty()
@@ -96,21 +98,29 @@ impl Watcher {
                 pages,
             },
         };
-        self.mark_overlaps(state, *origin, |whole, region| {
-            region.mark_and_record(whole, span.clip(whole), threat, &recorder);
-            region.note_cause(*origin, span.clip(whole));
+        self.mark_overlaps::<false>(state, origin, |whole, region| {
+            match origin.reason {
+                Reason::Unmapped => region.mark(Reason::Unmapped, span.clip(whole)),
+                Reason::Replaced => {
+                    region.mark_and_record(whole, span.clip(whole), threat, &recorder);
+                }
+            }
+            region.note_cause(origin, whole);
         });
     }
 
     /// Sees to it that every region that the invalidation overlaps gets an event, and that its file's
     /// counter has moved. It calls `mark` for as many as the budget allows, and defers the rest.
+    ///
+    /// Most processes have one file, for which `ONE_FILE` is quicker. If this one may have more, it
+    /// then does nothing and returns false.
     #[inline(always)]
-    fn mark_overlaps(
+    fn mark_overlaps<const ONE_FILE: bool>(
         &self,
         state: &mut State,
         origin: Origin<'_>,
         mark: impl FnMut(Span, &mut Region),
-    ) {
+    ) -> bool {
         let limits = &self.budgets.limits;
         let mut granted = 0usize;
         let allow_more = || {
@@ -133,9 +143,12 @@ impl Watcher {
             }
         };
         let forest = &mut state.regions.forest;
-        if !forest.queue_overlaps(origin.span, limits.free_marks, allow_more, mark, announce) {
-            state.regions.defer(origin.span, origin.reason, limits);
+        let (span, free) = (origin.span, limits.free_marks);
+        let is_complete = forest.queue_overlaps::<ONE_FILE>(span, free, allow_more, mark, announce);
+        if is_complete == Some(false) {
+            state.regions.defer(span, origin.reason, limits);
         }
+        is_complete.is_some()
     }
 
     /// Hears that the old pages are gone, unless the subscription or the address space ends first.

@@ -77,25 +77,6 @@ impl Progress {
         }
         Ok(())
     }
-
-    /// The outcome for the oldest event, or else what to wait for before its comparison.
-    #[cold]
-    fn outcome(
-        &mut self,
-        owner: &Owner,
-        state: &mut State,
-    ) -> core::result::Result<Outcome, PendingWait> {
-        let mut file = state.regions.file(owner.id).or(Err(PendingWait::NONE))?;
-        let made = self.made.take();
-        let outcome = made.and_then(|(id, outcome)| file.end_comparison(id, outcome));
-        if outcome.is_none() && self.comparisons < MOST_COMPARISONS {
-            (self.due, self.comparisons) = (file.begin_comparison(), self.comparisons + 1);
-            let wait = |(_, due): (_, Comparison)| owner.watcher.pending_wait(state, due.whole);
-            return Err(self.due.map_or(PendingWait::NONE, wait));
-        }
-        self.comparisons = 0;
-        Ok(outcome.unwrap_or(Outcome::Unknown))
-    }
 }
 
 /// What is left to do after [`Owner::deliver`].
@@ -229,23 +210,20 @@ impl Owner {
             }
             return Ok(not_yet(PendingWait::NONE));
         }
+        let has_deferred = !regions.deferred.is_empty();
         let mut file = regions.file(id)?;
         file.data().are_features_fixed = true;
-        let (features, needs_comparison) = (file.data().features, file.needs_comparison());
-        if file.data().expects_deferred && self.has_registered {
-            regions.stop_expecting_deferred(id)?;
-        }
-        let mut outcome = Outcome::Unknown;
-        if needs_comparison {
-            match progress.outcome(self, &mut state) {
+        let (features, mut outcome) = (file.data().features, Outcome::Unknown);
+        if has_deferred || file.data().expects_deferred || file.needs_comparison() {
+            match self.prepare_pop(&mut state, progress) {
                 Ok(found) => outcome = found,
                 Err(wait) => return Ok(not_yet(wait)),
             }
+            file = state.regions.file_for_pop(id)?;
         }
-        let inval = state.regions.pop(id, outcome);
+        let inval = file.pop(outcome);
         let fits = inval.is_none() || out.len() >= 2 * EVENT_SIZE;
-        let may_end = fits && state.regions.deferred.is_empty();
-        let mut file = state.regions.file(id)?;
+        let may_end = fits && !has_deferred;
         let is_sparse = inval.as_ref().is_some_and(Inval::ends_region) && file.is_sparse();
         let last = may_end.then(|| file.take_last()).flatten();
         // Whoever pins a one-shot region's range again must first REGISTER, and waits then.
@@ -278,6 +256,32 @@ impl Owner {
             wait,
             is_over: inval.is_none() || last.is_some(),
         })
+    }
+
+    /// The outcome for the oldest event, or else what to wait for before its comparison.
+    #[cold]
+    fn prepare_pop(
+        &self,
+        state: &mut State,
+        progress: &mut Progress,
+    ) -> core::result::Result<Outcome, PendingWait> {
+        if self.has_registered {
+            state.regions.stop_expecting_deferred(self.id);
+        }
+        let mut file = state.regions.file(self.id).or(Err(PendingWait::NONE))?;
+        if !file.needs_comparison() {
+            return Ok(Outcome::Unknown);
+        }
+        let made = progress.made.take();
+        let outcome = made.and_then(|(id, outcome)| file.end_comparison(id, outcome));
+        if outcome.is_none() && progress.comparisons < MOST_COMPARISONS {
+            progress.due = file.begin_comparison();
+            progress.comparisons += 1;
+            let wait = |(_, due): (_, Comparison)| self.watcher.pending_wait(state, due.whole);
+            return Err(progress.due.map_or(PendingWait::NONE, wait));
+        }
+        progress.comparisons = 0;
+        Ok(outcome.unwrap_or(Outcome::Unknown))
     }
 
     #[cold]

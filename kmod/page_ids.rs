@@ -2,7 +2,7 @@
 
 //! Gives a client a number for each of its pages, by which it can later tell exactly which changed.
 //!
-//! An id is part of the page's digest, which `sys/helpers.c` takes under a key of the address space's own.
+//! An id is part of the page's digest, which `sys/frames.c` takes under a key of the address space's own.
 //! It shows that a page is the same as before, and nothing else about its frame.
 
 use crate::{

@@ -8,6 +8,7 @@ use crate::{
     filter::{Reason, Threat},
     frames::{Comparison, Outcome, Recorder, Snapshot},
     span::Span,
+    sys::PageTables,
     uapi::{self, EVENT_FLAG_HINT as HINT},
 };
 
@@ -93,18 +94,24 @@ impl Region {
         self.frames |= INCOMPLETE;
     }
 
-    /// Adds the cause of the invalidation that has just marked `part`, if the region asks for that.
+    /// Adds the cause of the invalidation that has just marked the region `whole`, if the region asks for that.
     #[inline]
-    pub(crate) fn note_cause(&mut self, origin: Origin<'_>, part: Span) {
+    pub(crate) fn note_cause(&mut self, origin: Origin<'_>, whole: Span) {
         if self.flags & CAUSE != 0 {
-            self.add_cause(origin, part.first);
+            self.add_cause(origin.tables, origin.span, origin.reason, whole.first);
         }
     }
 
+    /// A whole [`Origin`] would be written to the stack for every region.
     #[cold]
     #[inline(never)]
-    fn add_cause(&mut self, origin: Origin<'_>, address: usize) {
-        let next = Cause::of(origin, address, self.flags & SIGNAL != 0);
+    fn add_cause(&mut self, tables: PageTables<'_>, span: Span, reason: Reason, start: usize) {
+        let origin = Origin {
+            tables,
+            span,
+            reason,
+        };
+        let next = Cause::of(origin, start.max(span.first), self.flags & SIGNAL != 0);
         self.event = (self.event & !Cause::BITS) | Cause(self.event & Cause::BITS).and(next).0;
     }
 
@@ -115,18 +122,15 @@ impl Region {
         (self.event, self.frames) = ((self.event & !HINT) | DEFERRED, INCOMPLETE);
     }
 
-    #[inline]
-    pub(crate) fn has_deferred(&self) -> bool {
-        self.event & DEFERRED != 0
+    pub(crate) fn deferred(&self) -> Option<Starts> {
+        let [unmapped, replaced] = self.words;
+        (self.event & DEFERRED != 0).then_some(Starts { unmapped, replaced })
     }
 
     pub(crate) fn take_deferred(&mut self) -> Starts {
-        if !self.has_deferred() {
-            return Starts::NONE;
-        }
+        let starts = self.deferred();
         self.event &= !DEFERRED;
-        let [unmapped, replaced] = self.words;
-        Starts { unmapped, replaced }
+        starts.unwrap_or(Starts::NONE)
     }
 
     /// Adds the invalidations of an event that was taken, and could not be delivered.

@@ -49,20 +49,30 @@ impl Regions {
         self.forest.group(id).ok_or(Error::EBADF)
     }
 
-    /// Removes a region, with its pending event. Returns whether there was one.
+    /// Use this in place of [`Self::file`] if the region `cookie` may be removed.
     #[inline]
-    pub(crate) fn remove(&mut self, id: FileId, cookie: u64) -> bool {
-        let Some(mut file) = self.forest.group(id) else {
-            return false;
-        };
-        let removed = file.remove(cookie, |mut entry| {
-            let has_deferred = entry.value().has_deferred();
-            has_deferred.then(|| (entry.value().take_deferred(), entry.rank()))
-        });
-        if let Some(Some((starts, rank))) = removed {
-            starts.store_below(rank, &mut self.forest);
+    pub(crate) fn file_for_removal(&mut self, id: FileId, cookie: u64) -> Result<FileRegions<'_>> {
+        if !self.deferred.is_empty() {
+            self.pass_on_deferred(id, cookie);
         }
-        removed.is_some()
+        self.file(id)
+    }
+
+    /// Copies the deferred invalidations that a region stores to the next one that they overlap.
+    #[cold]
+    #[inline(never)]
+    fn pass_on_deferred(&mut self, id: FileId, cookie: u64) -> Option<()> {
+        let mut file = self.forest.group(id)?;
+        let mut entry = file.get(cookie)?;
+        let (starts, rank) = (entry.value().deferred()?, entry.rank());
+        starts.store_below(rank, &mut self.forest);
+        Some(())
+    }
+
+    /// Removes a region, with its pending event. Returns whether there was one.
+    pub(crate) fn remove(&mut self, id: FileId, cookie: u64) -> bool {
+        let file = self.file_for_removal(id, cookie);
+        file.is_ok_and(|mut file| file.remove(cookie))
     }
 
     /// Leaves an invalidation to the owner's `read`. We do not know whose regions it overlaps, so
@@ -81,19 +91,19 @@ impl Regions {
     }
 
     /// Has the next deferred invalidation move this file's counter.
-    #[cold]
-    pub(crate) fn stop_expecting_deferred(&mut self, id: FileId) -> Result {
-        self.all_expect_deferred = false;
-        self.file(id)?.data().expects_deferred = false;
-        Ok(())
+    pub(crate) fn stop_expecting_deferred(&mut self, id: FileId) {
+        if let Some(mut file) = self.forest.group(id) {
+            self.all_expect_deferred &= !core::mem::take(&mut file.data().expects_deferred);
+        }
     }
 
     /// Prepares a file for its first region, to which a scan may soon give an event.
     pub(crate) fn activate(&mut self, id: FileId, limits: &Limits) -> Result {
         if self.deferred.is_empty() {
-            return self.stop_expecting_deferred(id);
+            self.stop_expecting_deferred(id);
+        } else {
+            self.file(id)?.data().announce_deferred(limits.regions);
         }
-        self.file(id)?.data().announce_deferred(limits.regions);
         Ok(())
     }
 
@@ -110,21 +120,26 @@ impl Regions {
         is_due
     }
 
-    /// Takes the oldest event, which leaves its region quiet, or ends it.
-    #[inline]
-    pub(crate) fn pop(&mut self, id: FileId, outcome: Outcome) -> Option<Inval> {
-        let mut file = self.forest.group(id)?;
-        let mut entry = file.pop_front()?;
-        let (cookie, span) = (entry.key(), entry.span());
-        let inval = entry.value().take(cookie, span, outcome);
-        if inval.ends_region() {
-            self.remove(id, cookie);
-        }
-        Some(inval)
+    /// Use this in place of [`Self::file`] if the oldest event may be popped.
+    pub(crate) fn file_for_pop(&mut self, id: FileId) -> Result<FileRegions<'_>> {
+        let cookie = self.file(id)?.front().map(|entry| entry.key());
+        self.file_for_removal(id, cookie.unwrap_or_default())
     }
 }
 
 impl FileRegions<'_> {
+    /// Takes the oldest event, which leaves its region quiet, or ends it.
+    #[inline]
+    pub(crate) fn pop(&mut self, outcome: Outcome) -> Option<Inval> {
+        let mut entry = self.pop_front()?;
+        let (cookie, span) = (entry.key(), entry.span());
+        let inval = entry.value().take(cookie, span, outcome);
+        if inval.ends_region() {
+            self.remove(cookie);
+        }
+        Some(inval)
+    }
+
     /// Whether the oldest event must wait for a comparison.
     #[inline]
     pub(crate) fn needs_comparison(&mut self) -> bool {
@@ -150,7 +165,7 @@ impl FileRegions<'_> {
     }
 
     /// Puts back an event that could not be delivered, merged with any newer invalidation. The caller
-    /// must have kept REGISTER and UNREGISTER away since [`Regions::pop`].
+    /// must have kept REGISTER and UNREGISTER away since [`Self::pop`].
     pub(crate) fn unpop(&mut self, inval: &Inval) {
         if inval.ends_region() {
             // Its cookie and its node are both still free.

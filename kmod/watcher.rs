@@ -157,11 +157,13 @@ impl Watcher {
         id: FileId,
         request: &Request,
     ) -> Result<Option<PendingWait>> {
-        let mut file = state.regions.file(id)?;
+        let mut file = match request.old_cookie {
+            Some(old_cookie) => state.regions.file_for_removal(id, old_cookie)?,
+            None => state.regions.file(id)?,
+        };
         let (span, flags) = request.check(file.data().features)?;
         if let Some(old_cookie) = request.old_cookie {
-            state.regions.remove(id, old_cookie);
-            file = state.regions.file(id)?;
+            file.remove(old_cookie);
         }
         if file.len() >= self.limits().regions && file.get(request.cookie).is_none() {
             return Err(Error::ENOSPC);

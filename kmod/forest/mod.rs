@@ -224,15 +224,12 @@ impl<T, G> GroupMut<'_, T, G> {
         Ok(())
     }
 
-    /// Removes a node, and returns what `last_look` makes of it.
-    #[inline]
-    pub(crate) fn remove<R>(
-        &mut self,
-        key: u64,
-        last_look: impl FnOnce(Entry<'_, T>) -> R,
-    ) -> Option<R> {
-        let node = self.group.table.unlink(key)?;
-        let result = last_look(self.entry(node));
+    /// Returns whether there was such a node.
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, key: u64) -> bool {
+        let Some(node) = self.group.table.unlink(key) else {
+            return false;
+        };
         // SAFETY: It was in the table, so it is in the tree, and in our queue or in none. After that
         // nothing links to it.
         unsafe {
@@ -240,7 +237,7 @@ impl<T, G> GroupMut<'_, T, G> {
             self.tree.remove(node.cast());
             self.group.table.free(node);
         }
-        Some(result)
+        true
     }
 
     #[inline]
@@ -249,7 +246,8 @@ impl<T, G> GroupMut<'_, T, G> {
     }
 
     pub(crate) fn any(&mut self) -> Option<Entry<'_, T>> {
-        self.group.table.any_node().map(|node| self.entry(node))
+        let node = (self.len() > 0).then(|| self.group.table.any_node())??;
+        Some(self.entry(node))
     }
 
     #[inline]

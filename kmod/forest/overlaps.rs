@@ -2,8 +2,8 @@
 
 //! The search that an invalidation makes: it queues each node that overlaps a span, in its own group.
 
-use super::{list, sort::sort, Forest, GroupId, Groups, Link, Node};
-use crate::span::Span;
+use super::{list, sort::sort, Forest, Group, GroupId, Link, Node};
+use crate::{span::Span, sys::Box};
 use core::mem::replace;
 
 /// The id of no group.
@@ -37,7 +37,7 @@ impl<T> Batch<T> {
 #[cold]
 #[inline(never)]
 unsafe fn set_aside<T, G>(
-    groups: &mut Groups<T, G>,
+    groups: &mut [Option<Box<Group<T, G>>>],
     id: usize,
     mut chain: Link<T>,
     latest: usize,
@@ -63,34 +63,40 @@ impl<T, G> Forest<T, G> {
     ///
     /// After `allowed` nodes it asks `allow_more`, and stops if that gives 0. At the end it calls
     /// `finish` for each group that had any, with how many were new to the queue, and the result.
+    ///
+    /// `ONE_GROUP` makes it quicker, but it then gives up and returns `None` if there may be more groups.
     #[inline(always)]
-    pub(crate) fn queue_overlaps(
+    pub(crate) fn queue_overlaps<const ONE_GROUP: bool>(
         &mut self,
         span: Span,
-        mut allowed: usize,
+        allowed: usize,
         mut allow_more: impl FnMut() -> usize,
         mut visit: impl FnMut(Span, &mut T),
         mut finish: impl FnMut(&mut G, usize, bool),
-    ) -> bool {
+    ) -> Option<bool> {
         let Some(overlaps) = self.tree.overlaps(span) else {
-            return true;
+            return Some(true);
         };
-        let groups = &mut self.groups;
-        let (mut id, mut chain, mut latest) = (NONE, None, NONE);
+        if ONE_GROUP && self.groups.len() != 1 {
+            return None;
+        }
+        let groups = &mut *self.groups;
+        let (mut id, mut chain, mut latest) = (if ONE_GROUP { 0 } else { NONE }, None, NONE);
+        let mut countdown = allowed.wrapping_add(1);
         let is_complete = overlaps.all(&mut self.scratch, |node| {
-            let Some(fewer) = allowed
-                .checked_sub(1)
-                .or_else(|| allow_more().checked_sub(1))
-            else {
-                return false;
-            };
-            allowed = fewer;
+            countdown = countdown.wrapping_sub(1);
+            if countdown == 0 {
+                countdown = allow_more();
+                if countdown == 0 {
+                    return false;
+                }
+            }
             let node = node.cast::<Node<T>>();
             // SAFETY: It is in our tree, so it is ours, and the search meets it once. Outside a
             // queue, its `next` is unused.
             unsafe {
                 let group: GroupId = node.as_ref().group;
-                if usize::from(group) != id {
+                if !ONE_GROUP && usize::from(group) != id {
                     if id != NONE {
                         latest = set_aside(groups, id, chain.take(), latest);
                     }
@@ -122,7 +128,7 @@ impl<T, G> Forest<T, G> {
             };
             finish(&mut group.data, queued, is_complete);
         }
-        is_complete
+        Some(is_complete)
     }
 
     /// Whether more than `count` nodes overlap `span`.

@@ -452,6 +452,10 @@ unsafe fn take_top(mut link: &mut Top) {
 }
 
 /// Room for the subtrees that a search has yet to enter, which is too much for a notifier's stack.
+///
+/// # Invariants
+///
+/// Its length is [`DEPTH`].
 pub(super) struct Scratch(Slice<Option<Top>>);
 
 impl Scratch {
@@ -473,9 +477,9 @@ impl Overlaps<'_> {
         // SAFETY: These are the links of a tree that is borrowed. We follow only those of an
         // interval that reaches the span, which `EMPTY` never does.
         let read = |top| unsafe { read(top) };
-        let (Some(later), mut depth) = (scratch.0.first_chunk_mut::<DEPTH>(), 0u8) else {
-            return false;
-        };
+        // SAFETY: It has that length, by its invariant.
+        let later = unsafe { scratch.0.first_chunk_mut::<DEPTH>().unwrap_unchecked() };
+        let mut depth = 0u8;
         loop {
             if read(top).start <= span.last && !visit(top) {
                 return false;

@@ -59,6 +59,11 @@ fn try_get<B: Backend, S: ummunotify::Sharing>(
     unsafe { cache.get(range, access) }
 }
 
+/// What a rig's cache may keep by default, under that memlock limit. A ring's limit is its whole user's.
+fn default_budget(limit: usize) -> usize {
+    limit / 4 * if vm_tests::is_offered("io_uring") { 1 } else { 3 }
+}
+
 /// What the kernel says that this process has pinned. io_uring does not count root's pins.
 fn pinned_bytes() -> usize {
     system::number("/proc/self/status", "VmPin:") as usize * 1024

@@ -75,7 +75,8 @@ fn a_low_memlock_limit_evicts_idle_entries_only() {
             let stats = rig.cache.stats();
             assert!(stats.evictions >= 32, "{stats}");
             if vm_tests::is_offered("prompt-unpinning") {
-                assert_eq!(stats.pinned_bytes == 64 << 10, max_bytes.is_none(), "{stats}");
+                let is_at_budget = stats.pinned_bytes == default_budget(256 << 10);
+                assert_eq!(is_at_budget, max_bytes.is_none(), "{stats}");
             }
             let error = try_get(&rig.cache, memory.range(), Access::READ).unwrap_err();
             assert!(error.to_string().contains("ulimit -l"), "{error}");

@@ -29,7 +29,7 @@ fn a_stream_with_64_chunks_in_flight_fits() {
             held.truncate(63);
             held.insert(0, rig.get(start..start + (16 << 10)));
         }
-        assert!(rig.cache.stats().pinned_bytes <= 2 * MIB);
+        assert!(rig.cache.stats().pinned_bytes <= default_budget(8 * MIB));
     });
 }
 
@@ -78,11 +78,12 @@ fn a_handle_to_one_page_leaves_room_for_the_rest_of_the_limit() {
 #[test]
 fn caches_share_the_default_budget_and_leave_one_with_its_own_alone() {
     with_8_mib(|| {
-        let (large, apart) = (buffer(3 * MIB), Rig::with(4, |b| b.max_bytes(usize::MAX)));
+        let half = default_budget(8 * MIB) / 2;
+        let (large, apart) = (buffer(4 * MIB - half), Rig::with(4, |b| b.max_bytes(usize::MAX)));
         apart.get(large.range());
-        let (buffers, rigs) = ([(); 3].map(|()| buffer(MIB)), [(); 2].map(|()| Rig::new()));
+        let (buffers, rigs) = ([(); 3].map(|()| buffer(half)), [(); 2].map(|()| Rig::new()));
         (0..3).for_each(|index| assert!(rigs[index / 2].get(buffers[index].range()).is_cached()));
-        assert_eq!(rigs.each_ref().map(|rig| rig.cache.stats().pinned_bytes), [MIB; 2]);
+        assert_eq!(rigs.each_ref().map(|rig| rig.cache.stats().pinned_bytes), [half; 2]);
         assert_eq!(apart.cache.stats().entries, 1);
     });
 }
