@@ -65,7 +65,7 @@ impl Region {
 
     /// Adds an invalidation of `part` of `whole` that may leave its pages as they are.
     ///
-    /// A stack frame of its own would take the notifier past 512 bytes.
+    /// It is inlined to save a stack frame, since reclaim calls the notifier from deep in its own stack.
     #[inline(always)]
     pub(crate) fn mark_and_record(
         &mut self,

@@ -30,6 +30,10 @@ run_x86_64() {
     # Early in a boot, identify_cpu() forgets for a moment that paging has five levels. KASAN takes
     # any interrupt then for a wild access, which taints the kernel and turns its checks off.
     [[ $KERNEL != debug ]] || options+=(--append kmemleak=on --append no5lvl)
+    # After an oops, the guest would often hang until its time was up.
+    options+=(--append oops=panic)
+    # Before Linux 5.15, the kernel cannot mount virtiofs as its root by itself.
+    [[ -z ${OWN_KERNEL:-} ]] || options+=(--force-initramfs)
     # virtiofsd fills the guest's pages behind QEMU's back, so QEMU would go on running what it had
     # translated from a page's earlier contents. The guest's own clearing of the page discards that.
     options+=(--append init_on_alloc=1)

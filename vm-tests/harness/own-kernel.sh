@@ -5,13 +5,14 @@
 OLD_COMPILER=/cache/old-compiler
 
 # RHEL 8's objtool crashes on what today's assembler writes, and knows only gcc 8's names for cold code.
+# Its module_init() draws a warning that gcc 8 does not have.
 unpack_old_compiler() {
     unpack_packages bullseye amd64 $OLD_COMPILER {gcc,cpp}-10 libgcc-10-dev \
         binutils{,-x86-64-linux-gnu} libbinutils libctf{,-nobfd}0
     cat >$OLD_COMPILER/gcc <<EOF
 #!/bin/sh
 export PATH=$OLD_COMPILER/usr/bin:\$PATH LD_LIBRARY_PATH=$OLD_COMPILER/usr/lib/x86_64-linux-gnu
-exec gcc-10 -fno-reorder-blocks-and-partition "\$@"
+exec gcc-10 -fno-reorder-blocks-and-partition -Wno-missing-attributes "\$@"
 EOF
     chmod +x $OLD_COMPILER/gcc
 }
@@ -75,7 +76,8 @@ prepare_own_kernel() {
     SERIES=${major:+el$major}
     SERIES=${SERIES:-$(grep -oE '^[0-9]+\.[0-9]+' <<<"$RELEASE")}
     if [[ $SERIES == el8 ]]; then
-        step $OLD_COMPILER.done unpacked "Unpacking Debian 11's compiler" unpack_old_compiler
+        step $OLD_COMPILER.done "$(declare -f unpack_old_compiler | digest -)" \
+            "Unpacking Debian 11's compiler" unpack_old_compiler
         KERNEL_MAKE+=("CC=$OLD_COMPILER/gcc")
     fi
 }

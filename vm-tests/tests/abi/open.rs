@@ -70,23 +70,25 @@ fn the_opener_gets_ebadf_after_exec() {
 /// The opener passes its descriptor to another process, and exits.
 #[test]
 fn a_passed_descriptor_gets_ebadf() {
-    use std::os::fd::FromRawFd;
-    let (reader, writer) = unistd::pipe().unwrap();
+    use nix::sys::socket::{recvmsg, sendmsg, ControlMessage, ControlMessageOwned, MsgFlags};
+    use std::{io::IoSlice, io::IoSliceMut, os::fd::FromRawFd};
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
     let opener = fork(|| {
         let dev = Dev::open();
         dev.register(0..usize::MAX, 1).unwrap();
-        unistd::write(&writer, &[dev.file.as_raw_fd() as u8]).unwrap();
+        let (byte, rights) = ([IoSlice::new(&[0])], [dev.file.as_raw_fd()]);
+        let rights = [ControlMessage::ScmRights(&rights)];
+        sendmsg::<()>(theirs.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).unwrap();
         unistd::pause();
     });
-    let mut number = [0];
-    unistd::read(&reader, &mut number).unwrap();
-    // SAFETY: Both calls return new descriptors, which we check and own.
-    let file = unsafe {
-        let pidfd = Errno::result(libc::syscall(libc::SYS_pidfd_open, opener.0, 0)).unwrap();
-        let fd = libc::syscall(libc::SYS_pidfd_getfd, pidfd, i32::from(number[0]), 0);
-        libc::close(pidfd as i32);
-        fs::File::from_raw_fd(Errno::result(fd).unwrap() as i32)
+    let (mut byte, mut room) = ([0], nix::cmsg_space!(i32));
+    let mut bytes = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(ours.as_raw_fd(), &mut bytes, Some(&mut room), MsgFlags::empty());
+    let Some(ControlMessageOwned::ScmRights(fds)) = message.unwrap().cmsgs().unwrap().next() else {
+        panic!("no descriptor came");
     };
+    // SAFETY: The descriptor is new, and so ours.
+    let file = unsafe { fs::File::from_raw_fd(fds[0]) };
     let dev = Dev { file, ..Dev::open() };
     assert_eq!(dev.unregister(1), Err(Errno::EBADF));
     opener.kill();
