@@ -160,7 +160,7 @@ impl Recorder<'_> {
 }
 
 /// What is behind some of the caller's own pages.
-pub(crate) enum Frames {
+enum Frames {
     Digest(u64),
     /// At least one of the addresses surely has no ordinary page.
     Absent,
@@ -171,7 +171,7 @@ pub(crate) enum Frames {
 impl Frames {
     /// It maps a page again if that has only lost its entry.
     #[inline]
-    pub(crate) fn at(caller: &Caller<'_>, key: &Key, start: usize, pages: usize) -> Self {
+    fn at(caller: &Caller<'_>, key: &Key, start: usize, pages: usize) -> Self {
         let digest = || caller.tables().digest(key, start, pages).map(Self::Digest);
         digest().unwrap_or_else(|| match caller.find_absent_page(start, pages) {
             true => Self::Absent,

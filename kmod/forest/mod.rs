@@ -128,16 +128,9 @@ impl<T, G> Forest<T, G> {
     /// Takes a group out, if it has no nodes or all of them. The caller drops the result where it
     /// may sleep.
     pub(crate) fn take_group(&mut self, id: GroupId) -> Option<Box<Group<T, G>>> {
-        let has_nodes = |group: &&Box<Group<T, G>>| group.table.len() > 0;
         if self.group(id)?.len() > 0 {
-            if self
-                .groups
-                .iter()
-                .flatten()
-                .filter(has_nodes)
-                .nth(1)
-                .is_some()
-            {
+            let mut with_nodes = self.groups.iter().flatten().filter(|it| it.table.len() > 0);
+            if with_nodes.nth(1).is_some() {
                 return None;
             }
             self.tree = Tree::new();

@@ -2,12 +2,13 @@
 /*
  * Reads page tables, for both builds. No frame's number leaves this file.
  *
- * What does leave it is a digest, made in two steps. The first multiplies the address and each frame by
- * secret random numbers, and adds the products in 128 bits, where they cannot overflow. So for any two
- * different inputs, the sums are equal with a chance of at most 1 in 2^64. The second step is SipHash of
- * the sum, under a key of the address space's own. To anyone who lacks the keys, digests are thus random
- * numbers that are equal for equal inputs. Whether there was a digest at all is returned apart from it,
- * and depends only on the kinds of the entries.
+ * What does leave it is SipHash under a key of the address space's own. To anyone who lacks the key,
+ * such values are random numbers that are equal for equal inputs. Whether there was a page at all is
+ * returned apart from them, and depends only on the kinds of the entries.
+ *
+ * A page's hash is that of its address and its frame. A digest of many pages must be cheaper, so it is the
+ * hash of a sum: the address and each frame are multiplied by secret random numbers, and added in 128 bits,
+ * where they cannot overflow. Any two different inputs have the same sum with a chance of at most 1 in 2^64.
  */
 #include <linux/fs.h>
 #include <linux/hugetlb_inline.h>
@@ -160,6 +161,33 @@ bool umn_digest(struct mm_struct *mm, const siphash_key_t *key, unsigned long st
 		return false;
 	*digest = siphash_2u64(sum, sum >> 64, key);
 	return true;
+}
+
+unsigned long umn_hash_pages(const siphash_key_t *key, unsigned long start, unsigned long pages,
+			     u64 *hashes)
+{
+	unsigned long flags, found = 0, at;
+	struct leaf leaf;
+
+	if (start >= current->mm->task_size)
+		return 0;
+	pages = min_t(unsigned long, pages, PTRS_PER_PTE - pte_index(start));
+	local_irq_save(flags);
+	leaf = walk(current->mm, start);
+	for (; leaf.ptep && found < pages; found++) {
+		pte_t pte = READ_ONCE(leaf.ptep[found]);
+
+		if (!pte_present(pte) || pte_special(pte))
+			break;
+		hashes[found] = pte_pfn(pte);
+	}
+	local_irq_restore(flags);
+	if (leaf.is_huge && pfn_valid(leaf.huge_frame))
+		for (; found < pages; found++)
+			hashes[found] = leaf.huge_frame + found;
+	for (at = 0; at < found; at++)
+		hashes[at] = siphash_2u64(start + at * PAGE_SIZE, hashes[at], key);
+	return found;
 }
 
 enum entry { NO_ENTRY, SPECIAL_ENTRY, OTHER_ENTRY };

@@ -17,6 +17,8 @@ u32 umn_signal_caller(void);
 void umn_new_key(siphash_key_t *key);
 bool umn_digest(struct mm_struct *mm, const siphash_key_t *key, unsigned long start,
 		unsigned long pages, u64 *digest);
+unsigned long umn_hash_pages(const siphash_key_t *key, unsigned long start, unsigned long pages,
+			     u64 *hashes);
 bool umn_find_absent_page(unsigned long start, unsigned long pages);
 bool umn_is_copy_on_write(unsigned long start, unsigned long pages);
 bool umn_has_hugetlb(unsigned long first, unsigned long last);

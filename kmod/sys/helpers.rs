@@ -17,6 +17,7 @@ extern "C" {
     fn umn_new_key(key: &mut Key);
     fn umn_digest(mm: *mut c_void, key: &Key, start: usize, pages: usize, digest: &mut u64)
         -> bool;
+    fn umn_hash_pages(key: &Key, start: usize, pages: usize, hashes: *mut u64) -> usize;
     fn umn_find_absent_page(start: usize, pages: usize) -> bool;
     fn umn_is_copy_on_write(start: usize, pages: usize) -> bool;
     fn umn_has_hugetlb(first: usize, last: usize) -> bool;
@@ -111,6 +112,13 @@ impl PageTables<'_> {
 }
 
 impl Caller<'_> {
+    /// Gives some pages from `start` a hash of their address and frame, and returns how many. It stops
+    /// at one that is not mapped and ordinary, and may stop earlier.
+    pub(crate) fn hash_pages(&self, key: &Key, start: usize, hashes: &mut [u64]) -> usize {
+        // SAFETY: A caller has an `mm`, and there is room for that many.
+        unsafe { umn_hash_pages(key, start, hashes.len(), hashes.as_mut_ptr()) }
+    }
+
     /// Returns whether one of these addresses surely has no ordinary page. On its way it maps those
     /// pages that exist but have no entry, as after reclaim has passed over a pin.
     pub(crate) fn find_absent_page(&self, start: usize, pages: usize) -> bool {

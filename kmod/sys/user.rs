@@ -50,10 +50,15 @@ impl Writer {
     /// Appends `value`. A failure leaves the position where it was.
     #[inline]
     pub(crate) fn write<T: Plain>(&mut self, value: &T) -> Result {
-        let size = size_of::<T>();
+        self.write_all(core::slice::from_ref(value))
+    }
+
+    #[inline]
+    pub(crate) fn write_all<T: Plain>(&mut self, values: &[T]) -> Result {
+        let size = size_of_val(values);
         let rest = self.len.checked_sub(size).ok_or(Error::EFAULT)?;
-        // SAFETY: `value` has that many bytes, and a `Plain` value has no uninitialised ones.
-        if !unsafe { copy_out(self.address, ptr::from_ref(value).cast(), size) } {
+        // SAFETY: `values` has that many bytes, and a `Plain` value has no uninitialised ones.
+        if !unsafe { copy_out(self.address, values.as_ptr().cast(), size) } {
             return Err(Error::EFAULT);
         }
         *self = Self::new(self.address.wrapping_add(size), rest);

@@ -23,6 +23,7 @@ build_module() {
         need portable
     fi
     # Older kernels can build only beside the source.
+    # shellcheck disable=SC2153 # kernel.sh sets it.
     local dir=$WORK/module-$KERNEL_NAME-$BUILD
     scripts/copy-module "$dir"
     quietly "Building the $BUILD module for $KERNEL_NAME" make_module "$dir"

@@ -119,6 +119,13 @@ impl Caller<'_> {
         }
     }
 
+    pub(crate) fn hash_pages(&self, key: &Key, start: usize, hashes: &mut [u64]) -> usize {
+        let pages = hashes.iter_mut().zip((start..).step_by(page_size()));
+        let hashed =
+            |(hash, at): (&mut u64, _)| self.tables().digest(key, at, 1).map(|it| *hash = it);
+        pages.map_while(hashed).count()
+    }
+
     pub(crate) fn find_absent_page(&self, start: usize, pages: usize) -> bool {
         (start / page_size()..start / page_size() + pages).any(|number| {
             if let Page::Reclaimed(frame) = page(number) {

@@ -41,9 +41,9 @@ impl Loopback {
         // A fork leaves shared memory alone on every kernel.
         let (backend, inbox) =
             (Verbs::new(link.domain.clone()), Mapping::new(Kind::Memfd, page_size())?);
+        let access = Access::WRITE | Access::REMOTE_WRITE;
         // SAFETY: No reference points into the inbox.
-        let region =
-            unsafe { backend.register(inbox.range(), Access::WRITE | Access::REMOTE_WRITE) }?;
+        let region = unsafe { backend.register(inbox.range(), access) }?;
         let parts = ManuallyDrop::new((region, Mutex::new(link)));
         Ok(Self { parts, inbox, maker: std::process::id() })
     }

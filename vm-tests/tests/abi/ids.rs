@@ -27,6 +27,17 @@ fn an_id_changes_with_its_page_and_means_nothing_in_another_process() {
 }
 
 #[test]
+fn a_pages_id_does_not_depend_on_which_others_are_asked_about() {
+    let (memory, dev) = (Mapping::new(Kind::Thp, 2 * huge_size()), Dev::with_features());
+    let first = huge_size() / page_size() - 40;
+    (first..first + 80).for_each(|page| _ = stamp(memory.page(page).start));
+    replace(memory.page(first + 45));
+    let singly = std::array::from_fn(|at| dev.ids::<1>(memory.page(first + at).start)[0]);
+    assert_eq!(dev.ids::<80>(memory.page(first).start), singly);
+    assert!((0..80).all(|at| is_known(singly[at]) == (at != 45)));
+}
+
+#[test]
 fn a_bad_request_for_ids_is_refused() {
     let (memory, dev) = (Mapping::pages(1), Dev::with_features());
     assert_eq!(Dev::open().identify_into(memory.start, 1, memory.start), Err(ENOTTY));
