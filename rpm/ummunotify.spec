@@ -1,4 +1,7 @@
 # `make rpm` builds this. On Enterprise Linux, `rpmbuild --rebuild` of the source RPM needs no network.
+#
+# With `--define 'kernel_release RELEASE'` it builds only a binary module package for that kernel.
+# `kernel_dir` then names its headers, and `signing_key` and `signing_cert` sign the module.
 
 # The libraries and the module's Rust object are built without debugging information.
 %global debug_package %{nil}
@@ -11,20 +14,77 @@
 %else
 %global kernel_arch arm64
 %endif
+%if %{defined signing_key} != %{defined signing_cert}
+%{error:To sign the module, define both signing_key and signing_cert}
+%endif
+%if %{defined signing_key} && %{undefined kernel_release}
+%{error:Only a binary module can be signed, so define kernel_release too}
+%endif
 
 Name:           ummunotify
-Version:        0.2.0
+Version:        0.3.0
 Release:        1%{?dist}
 Summary:        Notifier of changes to pinned memory
 License:        MIT OR Apache-2.0
 Source0:        %{name}-%{version}.tar.gz
 ExclusiveArch:  x86_64 aarch64
-BuildRequires:  cargo >= 1.85, rust-src >= 1.85, gcc, make, binutils
+BuildRequires:  cargo >= 1.85, rust-src >= 1.85, gcc, make, binutils, kmod
 
 %description
 The ummunotify kernel module tells a process when memory that it has pinned is
 unmapped or replaced, so that RDMA and io_uring registration caches never go
 stale.
+
+%prep
+%setup -q
+
+%if %{defined kernel_release}
+# rpmbuild would strip the module again, and its signature with it.
+%global __os_install_post %{nil}
+%global module_dir /lib/modules/%{kernel_release}/extra/%{name}
+
+%package modules-%{kernel_release}
+Summary:        The ummunotify kernel module for Linux %{kernel_release}
+License:        GPL-2.0-only
+Requires:       %{name}-common = %{version}-%{release}, kernel-uname-r = %{kernel_release}
+Requires(post): kmod
+Requires(postun): kmod
+%if %{undefined kernel_dir}
+%global kernel_dir /usr/src/kernels/%{kernel_release}
+BuildRequires:  kernel-devel-uname-r = %{kernel_release}
+%endif
+
+%description modules-%{kernel_release}
+This package has the ummunotify module, built for exactly one kernel. A node
+needs no compiler for it.
+
+%build
+# The distribution's flags are for user space.
+unset CFLAGS LDFLAGS RUSTFLAGS
+make KDIR='%{kernel_dir}' PORTABLE=1
+built_for=$(modinfo -F vermagic ./ummunotify.ko | cut -d' ' -f1)
+if [ "$built_for" != '%{kernel_release}' ]; then
+    echo "error: %{kernel_dir} is for Linux $built_for, and not for %{kernel_release}" >&2
+    exit 1
+fi
+strip --strip-debug ummunotify.ko
+%{?signing_key:'%{kernel_dir}/scripts/sign-file' sha256 '%{signing_key}' '%{signing_cert}' ummunotify.ko}
+
+%install
+install -Dm644 -t %{buildroot}%{module_dir} ummunotify.ko
+
+%post modules-%{kernel_release}
+depmod %{kernel_release}
+
+%postun modules-%{kernel_release}
+# After the kernel has gone, depmod would leave files behind in its folder.
+[ ! -d /lib/modules/%{kernel_release}/kernel ] || depmod %{kernel_release}
+
+%files modules-%{kernel_release}
+%license LICENSE-GPL-2.0
+%{module_dir}
+
+%else
 
 %package common
 Summary:        Configuration and manual of the ummunotify kernel module
@@ -89,9 +149,6 @@ output with one line.
 %{_libdir}/ummunotify
 %endif
 
-%prep
-%setup -q
-
 %build
 export CARGO_NET_OFFLINE=true RUSTFLAGS="--remap-path-prefix=$PWD=."
 make libs
@@ -153,3 +210,5 @@ dkms remove -m %{name} -v %{version} --all || :
 %{_libdir}/libummunotify.a
 %{_libdir}/libummunotify.so
 %{_libdir}/pkgconfig/ummunotify*.pc
+
+%endif

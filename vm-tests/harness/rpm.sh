@@ -8,7 +8,7 @@ make_rpms() {
     # With no network and no crates at hand, which shows that the tarball is whole. Debian has no
     # RPM database to find the build's dependencies in.
     for_old_glibc unshare --net env CARGO_HOME="$top/cargo" CARGO_TARGET_DIR="$WORK/rpm-target" \
-        rpmbuild -ba --nodeps -D "_topdir $top" -D 'dist .el9' -D '_libdir /usr/lib64' \
+        rpmbuild -ba --nodeps -D "_topdir $top" -D '_libdir /usr/lib64' \
         -D '_buildhost localhost' rpm/ummunotify.spec
     mkdir -p "$1"
     rm -f "$1"/ummunotify*.rpm
@@ -46,19 +46,48 @@ check_rpms() {
     make_module "$WORK/rpm-module" RUSTC=false
 }
 
+# module_rpm RPMBUILD_ARGUMENT...: builds the prepared kernel's module from the source RPM.
+module_rpm() {
+    unshare --net env MAKEFLAGS="${KERNEL_MAKE[*]}" rpmbuild --rebuild --nodeps -D "_topdir $WORK/rpm" \
+        -D "_rpmdir $WORK/rpm/module" -D "kernel_release $RELEASE" -D "kernel_dir $KDIR" "$@" \
+        "$WORK"/rpms/*.src.rpm
+}
+
+# is_refused TEXT RPMBUILD_ARGUMENT...
+is_refused() {
+    local output
+    ! output=$(module_rpm "${@:2}" 2>&1) || die "rpmbuild took ${*:2}"
+    [[ $output == *"$1"* ]] || die "expected '$1' for ${*:2}, and got: $output"
+}
+
+check_module_rpm() {
+    local key=$WORK/rpm/site.key cert=$WORK/rpm/site.der
+    openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=site-key -keyout "$key" -outform DER -out "$cert"
+    is_refused 'define both' -D "signing_key $key"
+    is_refused "is for Linux $RELEASE" -D 'kernel_release 1.0-1'
+    module_rpm -D "signing_key $key" -D "signing_cert $cert"
+    rpm -qp --requires "$WORK"/rpm/module/*/*.rpm | grep -xF "kernel-uname-r = $RELEASE"
+    in_empty_root --install "$WORK"/rpm/module/*/*.rpm
+    modinfo -F signer "$(packaged_module)" | grep -x site-key
+}
+
+packaged_module() { echo "$WORK/rpm-root/lib/modules/$RELEASE/extra/ummunotify/ummunotify.ko"; }
+
 test_rpm() {
     local root=$WORK/rpm-root left
     local loader="$OLD_GLIBC_ROOT/lib64/ld-linux-x86-64.so.2 --library-path $OLD_GLIBC_ROOT/lib64:$OLD_STACKS/debian/usr/lib/x86_64-linux-gnu:$root/usr/lib64"
-    SERIES=${SERIES:-$STABLE_SERIES}
+    [[ ${KERNEL:-} == /* ]] || SERIES=${SERIES:-$STABLE_SERIES}
     prepare_kernel
     build_rpms "$WORK/rpms"
     quietly "Checking them in an empty root" check_rpms
+    quietly "Building a signed module package for Linux $RELEASE" check_module_rpm
     # That root has no kernel headers.
     "$WORK/old-cc" -D_GNU_SOURCE -o "$WORK/rpm-capi" vm-tests/c/capi.c -I"$root/usr/include" \
         -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu -L"$root/usr/lib64" -lummunotify
+    local use="$loader $root/usr/bin/ummunotify doctor && $loader $WORK/rpm-capi"
     BUILD=packaged MODULE_FILE=$WORK/rpm-module/ummunotify.ko \
-        boot "$loader $root/usr/bin/ummunotify doctor && $loader $WORK/rpm-capi"
-    in_empty_root --erase ummunotify-{common,dkms,libs,tools,devel}
+        boot "$use && rmmod ummunotify && insmod $(packaged_module) && $use"
+    in_empty_root --erase ummunotify-{common,dkms,libs,tools,devel,"modules-$RELEASE"}
     left=$(find "$root" -iname '*ummunotify*')
     [[ -z $left ]] || die "the packages left these behind: $left"
     say "The RPM packages passed. No RPM distribution was booted"
