@@ -20,14 +20,14 @@ void umn_free(void *memory)
 
 /*
  * With a constant size, a hardened kernel skips its costly search for the object. These are the
- * sizes of the ABI's types, and any other fails.
+ * sizes of the ABI's types.
  */
-#define COPY(copy, to, from, len)               \
-	((len) == 8  ? copy(to, from, 8) :      \
-	 (len) == 32 ? copy(to, from, 32) :     \
-	 (len) == 40 ? copy(to, from, 40) :     \
+#define COPY(copy, to, from, len)           \
+	((len) == 8  ? copy(to, from, 8) :  \
+	 (len) == 32 ? copy(to, from, 32) : \
+	 (len) == 40 ? copy(to, from, 40) : \
 	 (len) == 24 ? copy(to, from, 24) : \
-	 (len) == 4  ? copy(to, from, 4) : 1)
+	 (len) == 4  ? copy(to, from, 4) : copy(to, from, len))
 
 bool umn_copy_in(uint8_t *to, uintptr_t from, uintptr_t len)
 {
