@@ -124,17 +124,23 @@ INTERPOSE(int, ibv_close_device, (void *context), (context))
 #define WORDS word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, \
 	word k, word l, word m, word n
 typedef int private_function(WORDS);
-HIDDEN void ummunotify_rs_driver_pins(const void *caller);
+enum driver_call { REGISTER, REGISTER_EX, REGISTER_DMABUF, REREGISTER, DEREGISTER };
+HIDDEN void ummunotify_rs_driver_called(enum driver_call call, const word arguments[7], const void *caller);
 
-#define DRIVER_PINS(name)                                                                         \
-	int name(WORDS)                                                                           \
-	{                                                                                         \
-		ummunotify_rs_driver_pins(CALLER);                                                \
-		return REAL(private_function, name)(a, b, c, d, e, f, g, h, i, j, k, l, m, n);    \
+#define DRIVER_CALL(name, call)                                                                      \
+	int name(WORDS)                                                                              \
+	{                                                                                            \
+		int status = REAL(private_function, name)(a, b, c, d, e, f, g, h, i, j, k, l, m, n); \
+												     \
+		if (status == 0)                                                                     \
+			ummunotify_rs_driver_called(call, (word[]){ a, b, c, d, e, f, g }, CALLER);  \
+		return status;                                                                       \
 	}
-DRIVER_PINS(ibv_cmd_reg_mr)
-DRIVER_PINS(ibv_cmd_reg_mr_ex)
-DRIVER_PINS(ibv_cmd_rereg_mr)
+DRIVER_CALL(ibv_cmd_reg_mr, REGISTER)
+DRIVER_CALL(ibv_cmd_reg_mr_ex, REGISTER_EX)
+DRIVER_CALL(ibv_cmd_reg_dmabuf_mr, REGISTER_DMABUF)
+DRIVER_CALL(ibv_cmd_rereg_mr, REREGISTER)
+DRIVER_CALL(ibv_cmd_dereg_mr, DEREGISTER)
 
 /* Starting programs */
 

@@ -4,13 +4,14 @@
 CFLAGS := -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -I../../uapi/include
 BIN := $(STAGE)/bin
 LIBRARY := $(STAGE)/lib/libummunotify.a
+STATIC_FABRIC := -l:libfabric.a -l:libpsm2.so.2 -l:librdmacm.so.1 -libverbs -lefa -latomic
 package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --libs $1)
 
 # Those that need only libc, and so run in the arm64 guest too.
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
-	fabric-open fabric-static hunt mpi mpi-mpich pinner plugins rcache start stranger ucp ucx-example elder) \
-	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich rcache ucp libold-module libonce libtool libwindow) \
+	fabric-open fabric-static coarrays hunt mpi mpi-mpich pinner pins pins-static plugins rcache start stranger ucp ucx-example elder) \
+	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
 OTHERS := $(addprefix $(BIN)/other-,intel mpich openmpi conda)
@@ -21,7 +22,7 @@ bare: $(BARE)
 old: $(OLD)
 others: $(OTHERS)
 
-$(BARE) $(PROGRAMS) $(OLD) $(OTHERS): check.h buffer.h ../../uapi/include/linux/ummunotify.h
+$(BARE) $(PROGRAMS) $(OLD) $(OTHERS): check.h buffer.h loopback.h ../../uapi/include/linux/ummunotify.h
 $(BIN)/capi-static: $(LIBRARY)
 $(filter $(BIN)/capi% $(BIN)/reload,$(PROGRAMS)): $(STAGE)/include/ummunotify.h
 
@@ -67,7 +68,7 @@ $(BIN)/fabric-open: fabric-open.c
 	$(CC) $(CFLAGS) -o $@ fabric-open.c -lfabric
 
 $(BIN)/fabric-static: fabric.c
-	$(CC) $(CFLAGS) -o $@ fabric.c -l:libfabric.a -l:libpsm2.so.2 -l:librdmacm.so.1 -libverbs -lefa -latomic
+	$(CC) $(CFLAGS) -o $@ fabric.c $(STATIC_FABRIC)
 
 # It is linked in, since some of the tests lose every preload.
 ONCE := once.c -Wl,--export-dynamic-symbol=ibv_get_async_event
@@ -80,6 +81,20 @@ $(BIN)/hunt: hunt.c once.c
 
 $(BIN)/stranger: stranger.c
 	$(CC) $(CFLAGS) -o $@ stranger.c -libverbs
+
+$(BIN)/pins: pins.c
+	$(CC) $(CFLAGS) -o $@ pins.c $(call package,ummunotify) -libverbs
+
+$(BIN)/pins-static: pins.c
+	$(CC) $(CFLAGS) -DSTATIC_FABRIC -o $@ pins.c $(call package,ummunotify) $(STATIC_FABRIC)
+
+$(STAGE)/lib/pins.so: pins.c
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ pins.c $(call package,ummunotify) -libverbs
+
+$(BIN)/coarrays: coarrays.f90 once.c
+	$(CC) $(CFLAGS) -c -o $(STAGE)/once.o once.c
+	mpif90.openmpi -g -Wall -Werror -fcoarray=lib -o $@ coarrays.f90 $(ONCE:once.c=$(STAGE)/once.o) \
+		$(shell pkg-config --libs caf-openmpi)
 
 $(BIN)/mpi-mpich: mpi.c once.c
 	mpicc.mpich $(CFLAGS) -o $@ mpi.c $(ONCE)

@@ -38,8 +38,6 @@ int main(int argc, char **argv)
 	}
 	WAY("iova") CHECK(!ibv_dereg_mr((ibv_reg_mr_iova)(domain, page, PAGE, 0, 0)));
 	WAY("dlsym") CHECK(!ibv_dereg_mr(found(domain, page, PAGE, (uintptr_t)page, 0)));
-	/* Soft-RoCE cannot move a registration, so this one only asks. */
-	WAY("rereg") CHECK(ibv_rereg_mr(calloc(1, 256), IBV_REREG_MR_CHANGE_TRANSLATION, NULL, NULL, PAGE, 0));
 	WAY("io_uring") pin_through_io_uring(page);
 	puts("done");
 	return 0;

@@ -3,37 +3,11 @@
  * POST is send, recv, wr or list. Between two messages, CHANGE happens to that registration.
  */
 #include "buffer.h"
-#include <infiniband/verbs.h>
+#include "loopback.h"
 #include <sys/wait.h>
 #include <time.h>
 
 #define IS(at, name) (!strcmp(argv[at], name))
-
-static struct ibv_qp *queue;
-static struct ibv_cq *completions;
-
-static struct ibv_pd *connect_to_itself(void)
-{
-	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
-	struct ibv_pd *domain = ibv_alloc_pd(context);
-	struct ibv_qp_attr state = { .qp_state = IBV_QPS_INIT, .port_num = 1 };
-
-	completions = ibv_create_cq(context, 16, NULL, NULL, 0);
-	CHECK((queue = ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){
-		.send_cq = completions, .recv_cq = completions, .cap = { 8, 8, 1, 1, 0 },
-		.qp_type = IBV_QPT_RC, .pd = domain, .send_ops_flags = IBV_QP_EX_WITH_SEND,
-		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS })));
-	CHECK(!ibv_modify_qp(queue, &state, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-	state = (struct ibv_qp_attr){ .qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_1024, .dest_qp_num = queue->qp_num,
-				      .ah_attr = { .is_global = 1, .port_num = 1, .grh = { .sgid_index = 1, .hop_limit = 1 } } };
-	CHECK(!ibv_query_gid(context, 1, 1, &state.ah_attr.grh.dgid));
-	CHECK(!ibv_modify_qp(queue, &state, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-			     IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-	state = (struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS, .timeout = 20, .retry_cnt = 7, .rnr_retry = 7 };
-	CHECK(!ibv_modify_qp(queue, &state, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-			     IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
-	return domain;
-}
 
 static void send_page(const char *post, struct ibv_mr *from, struct ibv_mr *to, char byte)
 {
@@ -72,21 +46,30 @@ static double now(void)
 	return time.tv_sec * 1e9 + time.tv_nsec;
 }
 
-/* For the benchmarks: the least nanoseconds of a post that the driver refuses, or of a registration. */
-static void time_it(struct ibv_mr *mr, bool is_a_post)
+/*
+ * For the benchmarks: the least nanoseconds of a registration of `length` bytes and its release, or of a
+ * post over them. With "intact", another page of that registration has been freed. With "beside", a page of
+ * another registration has.
+ */
+static void time_it(struct ibv_pd *domain, const char *what, size_t length)
 {
-	struct ibv_recv_wr *bad;
+	char *start = map_at(NULL, length + PAGE), *other = map_at(NULL, PAGE);
+	struct ibv_mr *mr = ibv_reg_mr(domain, start, length + PAGE, IBV_ACCESS_LOCAL_WRITE);
+	struct ibv_sge piece = { (uintptr_t)start, length, mr->lkey };
+	struct ibv_recv_wr receive = { .sg_list = &piece, .num_sge = 1 }, *bad;
 	double least = 1e18;
 
-	for (int round = 0, count = is_a_post ? 1000 : 1; round < 30; round++) {
+	CHECK(ibv_reg_mr(domain, other, PAGE, IBV_ACCESS_LOCAL_WRITE));
+	if (!strcmp(what, "intact") || !strcmp(what, "beside"))
+		CHECK(!munmap(*what == 'i' ? start + length : other, PAGE));
+	for (int round = 0; round < 30; round++) {
 		double began = now();
 
-		for (int i = 0; i < count; i++)
-			if (is_a_post)
-				ibv_post_recv(queue, NULL, &bad);
-			else
-				ibv_dereg_mr(ibv_reg_mr(mr->pd, mr->addr, LENGTH, IBV_ACCESS_LOCAL_WRITE));
-		began = (now() - began) / count;
+		if (strcmp(what, "pin"))
+			CHECK(!ibv_post_recv(queue, &receive, &bad));
+		else
+			CHECK(!ibv_dereg_mr(ibv_reg_mr(domain, start, length, IBV_ACCESS_LOCAL_WRITE)));
+		began = now() - began;
 		least = began < least ? began : least;
 	}
 	printf("%.0f\n", least);
@@ -94,7 +77,7 @@ static void time_it(struct ibv_mr *mr, bool is_a_post)
 
 int main(int argc, char **argv)
 {
-	CHECK(argc == 3);
+	CHECK(argc >= 3);
 	alarm(100);
 	struct ibv_pd *domain = connect_to_itself();
 	bool is_private = IS(2, "mremap") || IS(2, "munmap") || IS(2, "discard") || IS(2, "free");
@@ -104,7 +87,7 @@ int main(int argc, char **argv)
 	struct ibv_mr *from = IS(1, "recv") ? steady : changing, *to = IS(1, "recv") ? changing : steady;
 
 	if (IS(1, "time"))
-		return time_it(steady, IS(2, "post")), 0;
+		return time_it(domain, argv[2], atol(argv[3])), 0;
 	send_page(argv[1], from, to, 1);
 	if (IS(2, "mremap") || IS(2, "truncate"))
 		apply(IS(2, "mremap") ? MREMAP : TRUNCATE, buffer);

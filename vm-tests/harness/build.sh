@@ -68,6 +68,6 @@ stage_vm_tests() {
 
 build_vm_tests() {
     build_userspace
-    need mpi peers tests
+    need mpi peers tests programs
     quietly "Building the VM tests" stage_vm_tests
 }

@@ -28,12 +28,20 @@ pub fn hits() {
         let [stock, ours] = both(before, &format!("{command} hit 1"), state);
         println!("| {name} | {state} | {stock} | {ours} | {} |", ours - stock);
     }
-    for (name, what) in [("a post", "post"), ("registering and releasing 128 KiB", "pin")] {
-        let [stock, ours] = both("", &format!("stranger time {what}"), "unknown");
-        println!(
-            "| a hand-written transport: {name} | unknown | {stock} | {ours} | {} |",
-            ours - stock
-        );
+    let columns = ["a checked transport", "stock", "added", "ten times: stock", "added"];
+    table("Registrations that no cache holds (instructions)", &columns);
+    for (name, what, kib) in [
+        ("registers and releases 128 KiB", "pin", 128),
+        ("registers and releases 8 MiB", "pin", 8 << 10),
+        ("posts 4 MiB", "post", 4 << 10),
+        ("posts 4 MiB, after another page of that registration was freed", "intact", 4 << 10),
+        ("posts 4 MiB, after a page of another registration was freed", "beside", 4 << 10),
+    ] {
+        let cells = [kib << 10, 10 * (kib << 10)].map(|bytes| {
+            let [stock, ours] = both("", &format!("stranger time {what} {bytes}"), "checked");
+            format!("{stock} | {}", ours - stock)
+        });
+        println!("| {name} | {} |", cells.join(" | "));
     }
 }
 

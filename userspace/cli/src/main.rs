@@ -51,6 +51,9 @@ enum Command {
         /// Also say what this program would load, and the state that each cache would get
         #[arg(value_hint = clap::ValueHint::CommandName)]
         program: Option<OsString>,
+        /// The program's arguments, which make no difference
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
         /// Check only what is the node's, and not the job's: the module and the device
         #[arg(long, conflicts_with = "program")]
         node: bool,
@@ -120,7 +123,7 @@ fn obey(Arguments { command, json }: Arguments) -> Result<ExitCode, Box<dyn Erro
             let (summary, is_well) = report::sum_up(&options)?;
             print(&summary, json || format.json).map(|()| is_well)?
         }
-        Command::Doctor { program, node, format } => {
+        Command::Doctor { program, node, format, .. } => {
             let report = doctor::examine(program.as_deref(), node)?;
             print(&report, json || format.json).map(|()| report.healthy)?
         }

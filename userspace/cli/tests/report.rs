@@ -6,6 +6,9 @@ use std::process::Command;
 /// What release 0.1.1 wrote for a job of two ranks, an unknown UCX, and a program with no transport.
 const FORMAT_1: &str = include_str!("format-1.jsonl");
 
+/// What release 0.2.0 wrote for a traced job of two ranks, and for a transport that it stopped.
+const FORMAT_2: &str = include_str!("format-2.jsonl");
+
 /// The exit status, standard output and standard error.
 fn report(options: &[&str], bytes: impl AsRef<[u8]>) -> (i32, String, String) {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -46,6 +49,56 @@ fn the_first_format_is_read_whole() {
     let missed = lines.filter_map(|line| line["caches"][0]["missed"].as_u64()).sum::<u64>();
     assert!(missed > 0 && summary["missed"] == missed);
     assert!(report(&[], FORMAT_1).1.contains("UCX 1.99.9 is unknown: "));
+}
+
+#[test]
+fn the_second_format_is_read_whole() {
+    let summary = summary(FORMAT_2);
+    assert_eq!(summary["verdicts"], json!({ "protected": 2, "not_protected": 1 }));
+    assert_eq!([&summary["unusable"], &summary["missed"]], [&json!([]), &json!(2)]);
+    let stored = FORMAT_2.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    for miss in stored.flat_map(|record| record["misses"].as_array().unwrap().clone()) {
+        let mut buffers = summary["buffers"].as_array().unwrap().iter();
+        let buffer = buffers.find(|it| it["holder"] == miss["holder"]).unwrap();
+        for (field, value) in miss.as_object().unwrap() {
+            match value.as_array() {
+                Some(frames) => assert_eq!(buffer[field].as_array().unwrap().len(), frames.len()),
+                None => assert_eq!(&buffer[field], value),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_long_log_is_refused_and_much_damage_is_counted() {
+    let (status, _, errors) =
+        report(&[], "srun: error: a line of some other log\n".repeat(200_000));
+    assert!(
+        status == 1 && errors.lines().count() == 1 && errors.contains("hold no record"),
+        "{errors}"
+    );
+
+    let whole = record(0, "x", false);
+    let (status, out, errors) = report(&[], whole[..90].repeat(20_000) + &whole);
+    assert!(status == 0 && errors.lines().count() == 20, "{errors}");
+    assert!(out.contains("1 change was missed") && out.contains("20000 lines could not"), "{out}");
+}
+
+#[test]
+fn one_line_of_a_program_is_one_entry_whatever_its_buffers() {
+    let worker = |pid: u64| {
+        let mut record = serde_json::from_str::<Value>(&record(pid, "/home/app", false)).unwrap();
+        let libc = (0..10 + pid).map(|at| json!(["/usr/lib/libc.so.6", at]));
+        let miss = &mut record["misses"][0];
+        miss["changed_at"] =
+            libc.chain([json!(["/home/app", 0x99]), json!(["/home/app", pid])]).collect();
+        miss["end"] = json!(8192 * pid);
+        (record["rank"], record["pid"]) = (Value::Null, json!(pid));
+        format!("{record}\n")
+    };
+    let (_, out, _) = report(&[], String::from_iter((1..=3).map(worker)));
+    assert!(out.matches("\nOn ").count() == 1 && out.contains("On 3 processes, first 1 "), "{out}");
+    assert!(out.contains("#11 (app+0x99") && out.matches("libc.so").count() == 1, "{out}");
 }
 
 #[test]

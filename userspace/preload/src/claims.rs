@@ -1,14 +1,11 @@
 //! What becomes of each cache whose library has asked for its switches, and whose pins are for it.
 
-use crate::{
-    host::{self, Object},
-    watch::Watcher,
-};
+use crate::{host::Object, watch::Watcher};
 use std::{
     ops::Range,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
-use ummunotify_stacks::{verdict, Stack, STACKS};
+use ummunotify_stacks::{report::State, verdict, Stack, STACKS};
 
 /// Each reason is for the verdict.
 #[derive(Clone, PartialEq)]
@@ -26,24 +23,15 @@ pub(crate) enum Fate {
 }
 
 impl Fate {
-    /// `declined_by` names the setting that asks for no cache, if one does. `obstacle` says why we
-    /// could not watch this cache even with the device.
+    /// The arguments are those of [`ummunotify_stacks::decide`].
     pub(crate) fn decide(declined_by: Option<&str>, obstacle: Option<&str>) -> Self {
-        if let Some(setting) = declined_by {
-            return Self::Uncached(format!("{setting} asks for no cache: unset it to have one"));
+        let no_device = || Watcher::open().err().map(|error| error.to_string());
+        match ummunotify_stacks::decide(declined_by, no_device, obstacle) {
+            (_, None) => Self::Watched,
+            (State::Replaced, Some(reason)) => Self::Replaced(reason),
+            (State::Uncached, Some(reason)) => Self::Uncached(reason),
+            (_, Some(reason)) => Self::Kept(reason),
         }
-        let no_device = Watcher::open().err().map(|error| error.to_string());
-        match (no_device, obstacle) {
-            (None, None) => Self::Watched,
-            (Some(reason), _) if host::keeps_caches() => Self::kept(&reason),
-            (None, Some(reason)) if host::keeps_caches() => Self::kept(reason),
-            (Some(reason), _) => Self::Uncached(reason),
-            (None, Some(reason)) => Self::Replaced(reason.into()),
-        }
-    }
-
-    fn kept(reason: &str) -> Self {
-        Self::Kept(format!("--keep-caches leaves it on, and {reason}"))
     }
 
     pub(crate) fn is_on(&self) -> bool {

@@ -21,7 +21,7 @@ extern "C" fn ummunotify_rs_window_has(window: u32, start: usize, len: usize) {
         let has_pins = verbs::has_seen_a_pin() || Watcher::get().is_some_and(Watcher::has_watches);
         if len != 0 && has_pins && is_active() {
             let (key, range) = ((window as usize, start), start..start.saturating_add(len));
-            Guard::for_holder(Holder::Window).inspect(|it| it.hold(key, "a window", range, None));
+            Guard::for_holder(Holder::Window).inspect(|it| it.hold(key, range));
         }
     });
 }

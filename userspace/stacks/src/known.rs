@@ -46,6 +46,11 @@ pub static UCX: Stack = Stack {
     ],
 };
 
+/// Whether this value of `FI_MR_CACHE_MONITOR` asks for no cache.
+pub fn libfabric_monitor_is_off(value: &[u8]) -> bool {
+    value.trim_ascii().eq_ignore_ascii_case(b"disabled")
+}
+
 /// libfabric.
 pub static LIBFABRIC: Stack = Stack {
     name: "libfabric",

@@ -14,7 +14,7 @@ impl std::fmt::Display for Report {
 }
 
 /// Runs `command` with `LAUNCH` standing for the launcher. Returns what it printed, and the summary.
-fn hunt(options: &str, command: &str) -> (String, Value) {
+pub fn hunt(options: &str, command: &str) -> (String, Value) {
     let command = command.replace("LAUNCH", &format!("ummunotify run {options} --report {REPORT}"));
     let output = over_soft_roce(&format!("rm -f {REPORT}; {{ {command}\n}} 2>&1; echo status $?"));
     (output, serde_json::from_str(&sh(&format!("ummunotify report --json {REPORT}"))).unwrap())
@@ -53,6 +53,20 @@ fn a_killed_jobs_report_names_the_buffer_and_both_functions() {
         );
         assert!(text.lines().count() < 30, "{text}");
     }
+}
+
+#[test]
+#[serial]
+fn an_ordinary_coarray_program_is_mended_and_the_report_names_its_line() {
+    let mpirun = open_mpi(BTL_UCT);
+    prints(&format!("{mpirun} coarrays"), &["WRONG"]);
+    let (output, summary) = hunt("--trace", &format!("{mpirun} LAUNCH coarrays"));
+    assert!(output.matches("is right").count() == 2 && output.contains("status 0"), "{output}");
+    let text = sh(&format!("ummunotify report {REPORT}"));
+    let changed = text.split("It was changed here:").nth(1).expect(&text);
+    assert!(changed.lines().take(4).any(|line| line.ends_with("coarrays.f90:20")), "{text}");
+    assert!(summary["missed"].as_u64() > Some(2), "{text}");
+    assert_eq!(summary["buffers"].as_array().unwrap().len(), 1, "{text}");
 }
 
 #[test]
@@ -134,7 +148,7 @@ fn a_replaced_caches_misses_are_listed_too() {
 
 #[test]
 #[parallel]
-fn an_unknown_transport_is_stopped_before_it_posts_stale_pages() {
+fn a_checked_transport_is_stopped_before_it_posts_stale_pages() {
     let posts = ["send", "recv", "wr", "list"].map(|post| (post, "truncate", "truncated"));
     let changes = [
         ("mremap", "moved_over"),
@@ -160,7 +174,7 @@ fn an_unknown_transport_is_stopped_before_it_posts_stale_pages() {
 
 #[test]
 #[parallel]
-fn an_unknown_transport_whose_posted_pages_are_intact_goes_on() {
+fn a_checked_transport_whose_posted_pages_are_intact_goes_on() {
     for (change, missed) in [("free", 0), ("harmless", 0), ("elsewhere", 1)] {
         let (output, summary) = hunt("", &format!("LAUNCH stranger send {change}"));
         assert!(output.contains("status 0") && summary["missed"] == missed, "{output}{summary:#}");
@@ -235,11 +249,23 @@ fn the_doctor_foresees_a_programs_caches() {
         ("", "fabric-static", "libfabric in fabric-static would be replaced ("),
         ("", "mpi", "Open MPI 5.0.7 would be watched ("),
         ("", "mpi", "libfabric 2.1 would be watched"),
-        ("", "stranger", "stranger would be unknown ("),
+        ("", "stranger", "stranger would be checked ("),
+        ("FI_MR_CACHE_MONITOR=Disabled", "fabric", "libfabric 2.1 would be uncached ("),
+        ("", "ucp train.py --steps 3", "UCX 1.18.1 would be watched ("),
+        ("", "ucp --json", r#""state": "watched""#),
         ("", "true", "it loads none by itself"),
     ] {
         prints(&format!("{before} ummunotify doctor {program}"), &[wanted]);
     }
+    let wheel = "/tmp/venv/lib/python3.13/site-packages/wheel.libs";
+    let output = prints(
+        &format!(
+            "mkdir -p /tmp/venv/bin {wheel} && ln -sf /usr/bin/python3 /tmp/venv/bin && \
+             cp -a $STAGE/twin/libuc* {wheel} && LD_LIBRARY_PATH={wheel} ummunotify doctor /tmp/venv/bin/python3"
+        ),
+        &[&format!("UCX 1.18.9 would be watched, if it is chosen ({wheel}/")],
+    );
+    assert!(!output.contains("UCX 1.18.1 would"), "{output}");
     prints("! ummunotify doctor no-such-program", &["cannot find the program"]);
     assert!(!sh("ummunotify run --help").contains("--json"));
 }

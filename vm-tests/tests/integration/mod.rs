@@ -1,5 +1,6 @@
 //! The C library, and unmodified libfabric, UCX and MPIs. The programs are in `vm-tests/c`.
 
+mod checked;
 mod following;
 mod hunting;
 mod launcher;

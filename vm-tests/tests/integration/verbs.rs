@@ -1,4 +1,4 @@
-//! The pins that go through libibverbs: our cache under them, tools that wrap them, and strangers.
+//! The pins that go through libibverbs: our cache under them, tools that wrap them, and a program's own.
 
 use super::*;
 
@@ -7,6 +7,23 @@ use super::*;
 fn overlapping_transfers_get_keys_of_their_own_and_are_cached() {
     let wanted = "overlaps: the same keys, and new keys after a change";
     prints("ummunotify run --require fabric-static overlaps", &[wanted, "is replaced"]);
+}
+
+#[test]
+#[parallel]
+fn the_extra_registrations_of_one_buffer_stay_within_the_budget() {
+    let output = prints(
+        "UMMUNOTIFY_MAX_BYTES=1M ummunotify run pins-static twins",
+        &["right", "is replaced"],
+    );
+    let mut words = output.split_whitespace().skip_while(|word| *word != "VmPin:");
+    assert!((512..=1024).contains(&words.nth(1).unwrap().parse::<u32>().unwrap()), "{output}");
+}
+
+#[test]
+#[parallel]
+fn a_child_that_is_forked_beside_busy_threads_can_register() {
+    prints("ummunotify run -q pins-static forks", &["right"]);
 }
 
 #[test]
@@ -43,20 +60,20 @@ fn a_tool_that_wraps_libibverbs_can_stand_before_us_or_behind() {
 
 #[test]
 #[parallel]
-fn a_strangers_pin_is_seen_whichever_way_it_goes() {
-    for way in ["plain", "iova", "dlsym", "rereg", "io_uring"] {
-        prints(
-            &format!("{AS_NOBODY} ummunotify run pinner {way}"),
-            &["done", "NOT protected: ", "pinner is unknown"],
-        );
+fn a_programs_own_pin_is_seen_whichever_way_it_goes() {
+    for way in ["plain", "iova", "dlsym"] {
+        let wanted = ["done", "ummunotify: protected: ", "pinner is checked (1 registered"];
+        prints(&format!("{AS_NOBODY} ummunotify run --require pinner {way}"), &wanted);
     }
+    let wanted = ["done", "NOT protected: ", "pinner is unknown"];
+    prints(&format!("{AS_NOBODY} ummunotify run pinner io_uring"), &wanted);
     prints("ummunotify run pinner none", &["nothing to protect"]);
     prints("pinner install", &["linked statically"]);
 }
 
 #[test]
 #[parallel]
-fn a_program_that_uses_our_own_cache_is_no_stranger() {
+fn a_program_that_uses_our_own_cache_is_never_accused() {
     assert!(
         !sh("ummunotify run vm-tests cache::verbs:: --skip the_examples").contains("NOT protected")
     );

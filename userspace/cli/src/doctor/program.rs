@@ -16,7 +16,8 @@ use std::{
 };
 use ummunotify::Policy;
 use ummunotify_stacks::{
-    environment::KEEP, program::Reception, report::State, verdict::tame, Stack, LIBFABRIC, STACKS,
+    decide, libfabric_monitor_is_off, program::Reception, report::State, verdict::tame, Stack,
+    LIBFABRIC, STACKS,
 };
 
 #[derive(Serialize)]
@@ -141,6 +142,20 @@ fn cache_in(object: &Path) -> Option<(Option<&'static Stack>, String, Option<Str
     })
 }
 
+/// What is installed for the Python at `interpreter`, as in its virtual environment.
+fn python_packages(interpreter: &Path) -> Vec<PathBuf> {
+    let entries =
+        |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
+    let versions =
+        entries(interpreter.with_file_name("../lib")).filter(|it| is_called(it, "python"));
+    versions.flat_map(|version| entries(version.join("site-packages"))).collect()
+}
+
+/// Whether it is the folder in which a wheel carries its own copies of libraries.
+fn is_a_bundle(package: &Path) -> bool {
+    package.extension().is_some_and(|extension| extension == "libs")
+}
+
 /// The interpreter, if `path` is a script.
 fn interpreter(path: &Path) -> Option<PathBuf> {
     let bytes = fs::read(path).ok()?;
@@ -169,7 +184,15 @@ pub fn examine(name: &OsStr, no_device: Option<String>) -> Result<Program, Strin
         let is_mpi = |path: &Path| is_called(path, "libmpi.so");
         let beside =
             Some(libraries_in([path.with_file_name("../lib")], is_mpi)).filter(|it| !it.is_empty());
-        all.extend(beside.unwrap_or_else(builds::mpis_of_this_shell));
+        let packages = python_packages(&path);
+        let bundled =
+            libraries_in(packages.iter().filter(|it| is_a_bundle(it)).cloned(), |library| {
+                STACKS.iter().filter_map(|stack| stack.library).any(|name| is_called(library, name))
+            });
+        if bundled.is_empty() || packages.iter().any(|package| is_called(package, "mpi4py")) {
+            all.extend(beside.unwrap_or_else(builds::mpis_of_this_shell));
+        }
+        all.extend(bundled);
     }
     let mut done = BTreeSet::new();
     while done != all {
@@ -206,24 +229,20 @@ fn foresee(
     no_way_in: Option<String>,
     obstacle: Option<String>,
 ) -> (State, Option<String>) {
-    let Some(main) = stack.map(|stack| &stack.switches[0]) else {
-        let reason = "it can pin memory through libibverbs, and we do not know how it caches";
-        return (State::Unknown, Some(reason.into()));
-    };
-    let value = env::var_os(main.name).filter(|value| !main.is_ours(Some(value.as_bytes())));
-    let is_kept = ummunotify::switch_from_environment(KEEP).unwrap_or(false);
-    match (no_way_in, obstacle) {
-        _ if value.is_some_and(|value| main.is_declined_by(value.as_bytes())) => {
-            (State::Uncached, Some(format!("{} asks for no cache", main.name)))
-        }
-        _ if matches!(Policy::from_environment(), Ok(Policy::Off)) => {
-            (State::Unknown, Some("UMMUNOTIFY_CACHE turns us off".into()))
-        }
-        (None, None) => (State::Watched, None),
-        (reason, other) if is_kept => (State::Unknown, reason.or(other)),
-        (None, reason) => (State::Replaced, reason),
-        (reason, _) => (State::Uncached, reason),
+    if matches!(Policy::from_environment(), Ok(Policy::Off)) {
+        return (State::Unknown, Some("UMMUNOTIFY_CACHE turns us off".into()));
     }
+    let Some(stack) = stack else {
+        return (if no_way_in.is_some() { State::Unknown } else { State::Checked }, no_way_in);
+    };
+    let says = |name: &'static str, is_off: &dyn Fn(&[u8]) -> bool| {
+        env::var_os(name).is_some_and(|value| is_off(value.as_bytes())).then_some(name)
+    };
+    let main = &stack.switches[0];
+    let by_switch = says(main.name, &|it| !main.is_ours(Some(it)) && main.is_declined_by(it));
+    let by_monitor =
+        says("FI_MR_CACHE_MONITOR", &libfabric_monitor_is_off).filter(|_| *stack == LIBFABRIC);
+    decide(by_switch.or(by_monitor), || no_way_in, obstacle.as_deref())
 }
 
 impl Program {

@@ -25,13 +25,13 @@ pub struct Options {
 
 /// Also returns whether the command has succeeded.
 pub fn sum_up(options: &Options) -> Result<(Summary, bool), String> {
-    let (records, unusable) = read::all(&options.files)?;
-    unusable.iter().for_each(|line| say(&line.to_string()));
-    if records.is_empty() {
+    let contents = read::Contents::of(&options.files)?;
+    contents.unusable.iter().for_each(|line| say(&line.to_string()));
+    if contents.records.is_empty() {
         return Err("there is no record in that: pass what `ummunotify run --report` wrote".into());
     }
-    let summary = Summary::new(&records, unusable, options.all);
-    let has_failed = options.fail_on_miss && (summary.missed > 0 || !summary.unusable.is_empty());
+    let summary = Summary::new(contents, options.all);
+    let has_failed = options.fail_on_miss && (summary.missed > 0 || summary.unusable_count > 0);
     Ok((summary, !has_failed))
 }
 

@@ -1,16 +1,24 @@
 //! Gets the records out of files that may have been joined, cut off, or saved by another program.
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Serialize;
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fmt,
     fs::File,
-    io::{self, Read},
+    io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 use ummunotify_stacks::report::{size, Record, FORMAT};
 
 const LARGEST_FILE: u64 = 1 << 30;
+
+/// How many unusable lines are named. The rest are only counted.
+const MOST_NAMED: usize = 20;
+
+/// A file that has this many unusable lines before its first record is no report.
+const MOST_BEFORE_A_RECORD: usize = 100_000;
 
 /// How the records of each format start.
 const STARTS: [&str; 2] = ["{\"format\":", "{\"caches\":"];
@@ -29,25 +37,26 @@ impl fmt::Display for Unusable {
     }
 }
 
-fn bytes_of(path: &Path) -> io::Result<Vec<u8>> {
-    let source: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(io::stdin()),
-        _ => Box::new(File::open(path)?),
-    };
-    let (mut bytes, is_large) =
-        (Vec::new(), path.metadata().is_ok_and(|it| it.len() > LARGEST_FILE));
-    if is_large || source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 > LARGEST_FILE {
-        return Err(io::Error::other(format!("it is over {}: split it", size(LARGEST_FILE))));
-    }
-    Ok(bytes)
+/// All that some files hold.
+#[derive(Default)]
+pub struct Contents {
+    /// A process that is there twice, as when a file is, counts once, with its latest record.
+    pub records: Vec<Record>,
+    /// The first few.
+    pub unusable: Vec<Unusable>,
+    pub unusable_count: usize,
+    places: HashMap<String, usize>,
+    /// The paths in stack traces, of which a large job has millions of copies.
+    objects: HashSet<Arc<str>>,
 }
 
 /// The first record in `text` or why there is none, and what follows that.
 fn next(text: &str) -> (Result<Record, String>, &str) {
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Record>();
     // A writer that was killed leaves no newline, so the next record may be on this line.
-    let later = |start| text.match_indices(start).map(|(at, _)| at).find(|&at| at > 0);
-    let rest = || STARTS.into_iter().filter_map(later).min().map_or("", |at| &text[at..]);
+    let is_a_start = |&at: &usize| at > 0 && STARTS.iter().any(|it| text[at..].starts_with(it));
+    let rest =
+        || text.match_indices('{').map(|it| it.0).find(is_a_start).map_or("", |at| &text[at..]);
     let reason = match stream.next() {
         Some(Ok(Record { format: Some(format), .. })) if format > FORMAT => {
             format!("it has format {format}, which needs a later ummunotify")
@@ -62,37 +71,84 @@ fn next(text: &str) -> (Result<Record, String>, &str) {
     (Err(reason), rest())
 }
 
-/// A process that is there twice, as when a file is, counts once, with its latest record.
-pub fn all(paths: &[PathBuf]) -> Result<(Vec<Record>, Vec<Unusable>), String> {
-    let (mut records, mut places, mut unusable) =
-        (Vec::<Record>::new(), HashMap::new(), Vec::new());
-    for path in paths {
-        let file = path.to_string_lossy();
-        let bytes = bytes_of(path).map_err(|error| format!("cannot read {file}: {error}"))?;
-        for (index, mut rest) in encoding_rs::UTF_8.decode(&bytes).0.lines().enumerate() {
-            loop {
-                // A network file system can leave zeros where a node has died.
-                rest = rest.trim_start_matches([' ', '\t', '\r', '\0', '\u{feff}']);
-                if rest.is_empty() {
-                    break;
-                }
-                let (record, more) = next(rest);
-                rest = more;
-                match record {
-                    Err(reason) => {
-                        unusable.push(Unusable { file: file.to_string(), line: index + 1, reason })
-                    }
-                    Ok(record) => {
-                        match record.id.clone().map(|id| *places.entry(id).or_insert(records.len()))
-                        {
-                            Some(at) if at < records.len() && records[at].time > record.time => {}
-                            Some(at) if at < records.len() => records[at] = record,
-                            _ => records.push(record),
-                        }
+impl Contents {
+    pub fn of(paths: &[PathBuf]) -> Result<Self, String> {
+        let mut contents = Self::default();
+        for path in paths {
+            contents
+                .read(path)
+                .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        }
+        Ok(contents)
+    }
+
+    fn read(&mut self, path: &Path) -> io::Result<()> {
+        let too_large = || io::Error::other(format!("it is over {}: split it", size(LARGEST_FILE)));
+        let source: Box<dyn Read> = match path.to_str() {
+            Some("-") => Box::new(io::stdin()),
+            _ if path.metadata()?.len() > LARGEST_FILE => return Err(too_large()),
+            _ => Box::new(File::open(path)?),
+        };
+        let mut source = source.take(LARGEST_FILE + 1);
+        let text = DecodeReaderBytesBuilder::new().build(&mut source);
+        let mut most_unusable = self.unusable_count + MOST_BEFORE_A_RECORD;
+        for (index, line) in BufReader::new(text).split(b'\n').enumerate() {
+            if self.add_line(&String::from_utf8_lossy(&line?), path, index + 1) {
+                most_unusable = usize::MAX;
+            } else if self.unusable_count >= most_unusable {
+                return Err(io::Error::other(format!(
+                    "its first {MOST_BEFORE_A_RECORD} lines hold no record: pass what `ummunotify run --report` wrote"
+                )));
+            }
+        }
+        (source.limit() > 0).then_some(()).ok_or_else(too_large)
+    }
+
+    /// Returns whether it has held a record.
+    fn add_line(&mut self, mut rest: &str, path: &Path, line: usize) -> bool {
+        let mut has_a_record = false;
+        loop {
+            // A network file system can leave zeros where a node has died.
+            rest = rest.trim_start_matches([' ', '\t', '\r', '\0', '\u{feff}']);
+            if rest.is_empty() {
+                return has_a_record;
+            }
+            let (record, more) = next(rest);
+            (rest, has_a_record) = (more, has_a_record || record.is_ok());
+            match record {
+                Ok(record) => self.add(record),
+                Err(reason) => {
+                    self.unusable_count += 1;
+                    if self.unusable.len() < MOST_NAMED {
+                        self.unusable.push(Unusable {
+                            file: path.to_string_lossy().into(),
+                            line,
+                            reason,
+                        });
                     }
                 }
             }
         }
     }
-    Ok((records, unusable))
+
+    fn add(&mut self, mut record: Record) {
+        for trace in
+            record.misses.iter_mut().flat_map(|it| [&mut it.registered_at, &mut it.changed_at])
+        {
+            trace.shrink_to_fit();
+            for (object, _) in trace {
+                match self.objects.get(object) {
+                    Some(known) => *object = known.clone(),
+                    None => _ = self.objects.insert(object.clone()),
+                }
+            }
+        }
+        let end = self.records.len();
+        let at = record.id.clone().map_or(end, |id| *self.places.entry(id).or_insert(end));
+        match self.records.get_mut(at) {
+            Some(old) if old.time > record.time => {}
+            Some(old) => *old = record,
+            None => self.records.push(record),
+        }
+    }
 }

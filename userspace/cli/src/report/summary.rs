@@ -1,15 +1,16 @@
 //! What the records of a job add up to.
 
 use super::{
-    read::Unusable,
+    read::{Contents, Unusable},
     symbols::{Place, Symbols},
 };
 use serde::Serialize;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
+    rc::Rc,
 };
-use ummunotify_stacks::report::{Holder, Miss, Record, State, Verdict};
+use ummunotify_stacks::report::{Change, Holder, Miss, Record, State, Verdict};
 
 /// One kind of cache in one state, over all processes.
 #[derive(Default, Serialize)]
@@ -24,9 +25,11 @@ pub(super) struct Cache {
     pub(super) changed: u64,
     /// It is `None` where no process could tell.
     pub(super) missed: Option<u64>,
+    pub(super) device: u64,
+    pub(super) outlived: u64,
 }
 
-/// The misses that differ only in their process, their time and their address.
+/// The misses of one [`Bug`].
 #[derive(Serialize)]
 pub(super) struct Buffer {
     /// The first, with the `times` of all, and the worst `used_again`.
@@ -36,8 +39,12 @@ pub(super) struct Buffer {
     pub(super) pid: u32,
     pub(super) program: String,
     pub(super) ranks: BTreeSet<u64>,
-    pub(super) registered_at: Vec<Place>,
-    pub(super) changed_at: Vec<Place>,
+    pub(super) processes: u64,
+    /// The position of the last of those among the records.
+    #[serde(skip)]
+    last_process: Option<usize>,
+    pub(super) registered_at: Vec<Rc<Place>>,
+    pub(super) changed_at: Vec<Rc<Place>>,
 }
 
 #[derive(Default, Serialize)]
@@ -59,7 +66,9 @@ pub struct Summary {
     pub(super) ranks_with_misses: BTreeSet<u64>,
     /// The worst come first.
     pub(super) buffers: Vec<Buffer>,
+    /// The first few.
     pub(super) unusable: Vec<Unusable>,
+    pub(super) unusable_count: usize,
     #[serde(skip)]
     pub(super) shows_all: bool,
 }
@@ -80,6 +89,8 @@ fn caches(records: &[Record]) -> Vec<Cache> {
             if let Some(counts) = counts {
                 sum.registered = sum.registered.saturating_add(counts.watched);
                 sum.changed = sum.changed.saturating_add(counts.changed);
+                sum.device = sum.device.saturating_add(counts.device);
+                sum.outlived = sum.outlived.saturating_add(counts.outlived);
                 sum.missed =
                     sum.missed.into_iter().chain(counts.missed).reduce(u64::saturating_add);
             }
@@ -88,35 +99,73 @@ fn caches(records: &[Record]) -> Vec<Cache> {
     sums.into_values().collect()
 }
 
+/// A line of the user's code, or else an address in it.
+#[derive(Eq, Hash, PartialEq)]
+enum Site {
+    Line(String, u32),
+    Address(String, u64),
+}
+
+impl Site {
+    /// The innermost of a stack trace.
+    fn of(places: &[Rc<Place>]) -> Option<Self> {
+        let place = places.iter().find(|place| place.is_the_users()).or(places.first())?;
+        Some(match (&place.file, place.line) {
+            (Some(file), Some(line)) => Self::Line(file.clone(), line),
+            _ => Self::Address(place.object.clone(), place.offset),
+        })
+    }
+}
+
+/// What the misses of one mistake in a program have in common.
+#[derive(Eq, Hash, PartialEq)]
+enum Bug<'a> {
+    ChangedAt(Site),
+    RegisteredAt(Site),
+    /// Without a stack trace, all that we know of the buffer is its size and its mapping.
+    Untraced(u64, Option<&'a str>),
+}
+
 fn buffers(records: &[Record]) -> Vec<Buffer> {
-    let (mut all, mut places, mut symbols) = (Vec::new(), HashMap::new(), Symbols::new());
-    for (record, miss) in records.iter().flat_map(|it| it.misses.iter().map(move |miss| (it, miss)))
-    {
-        let what = (
-            miss.holder,
-            &miss.name,
-            miss.end.wrapping_sub(miss.start),
-            &miss.mapping,
-            miss.change,
-        );
-        let at =
-            *places.entry((what, &miss.registered_at, &miss.changed_at)).or_insert_with(|| {
-                let (registered_at, changed_at) = Default::default();
-                all.push(Buffer {
-                    miss: Miss { times: 0, registered_at, changed_at, ..miss.clone() },
-                    host: record.host.clone(),
-                    pid: record.pid,
-                    program: record.program.clone(),
-                    ranks: BTreeSet::new(),
-                    registered_at: symbols.resolve(&miss.registered_at, &record.build_ids),
-                    changed_at: symbols.resolve(&miss.changed_at, &record.build_ids),
+    let (mut all, mut symbols) = (Vec::new(), Symbols::new());
+    let mut places = HashMap::<(Holder, &str, Change, Bug<'_>), usize>::new();
+    for (process, record) in records.iter().enumerate() {
+        for miss in &record.misses {
+            let [registered_at, changed_at] = [&miss.registered_at, &miss.changed_at]
+                .map(|it| symbols.resolve(it, &record.build_ids));
+            let bug = Site::of(&changed_at)
+                .map(Bug::ChangedAt)
+                .or_else(|| Site::of(&registered_at).map(Bug::RegisteredAt))
+                .unwrap_or(Bug::Untraced(
+                    miss.end.wrapping_sub(miss.start),
+                    miss.mapping.as_deref(),
+                ));
+            let at =
+                *places.entry((miss.holder, &miss.name, miss.change, bug)).or_insert_with(|| {
+                    all.push(Buffer {
+                        miss: Miss {
+                            times: 0,
+                            registered_at: Vec::new(),
+                            changed_at: Vec::new(),
+                            ..miss.clone()
+                        },
+                        host: record.host.clone(),
+                        pid: record.pid,
+                        program: record.program.clone(),
+                        ranks: BTreeSet::new(),
+                        processes: 0,
+                        last_process: None,
+                        registered_at,
+                        changed_at,
+                    });
+                    all.len() - 1
                 });
-                all.len() - 1
-            });
-        let Buffer { miss: sum, ranks, .. } = &mut all[at];
-        (sum.times, sum.used_again) =
-            (sum.times.saturating_add(miss.times), sum.used_again.max(miss.used_again));
-        ranks.extend(record.rank);
+            let sum = &mut all[at];
+            sum.miss.times = sum.miss.times.saturating_add(miss.times);
+            sum.miss.used_again = sum.miss.used_again.max(miss.used_again);
+            sum.processes += u64::from(sum.last_process.replace(process) != Some(process));
+            sum.ranks.extend(record.rank);
+        }
     }
     // What we could not refresh may have done harm, and what was used again would have.
     all.sort_by_key(|Buffer { miss, .. }| {
@@ -126,7 +175,8 @@ fn buffers(records: &[Record]) -> Vec<Buffer> {
 }
 
 impl Summary {
-    pub(super) fn new(records: &[Record], unusable: Vec<Unusable>, shows_all: bool) -> Self {
+    pub(super) fn new(contents: Contents, shows_all: bool) -> Self {
+        let records = &contents.records[..];
         let with_misses = records.iter().filter(|record| record.missed() > 0);
         let step = |record: &Record| match (record.job.as_ref()?, &record.step) {
             (job, Some(step)) => Some(format!("{job}.{step}")),
@@ -148,7 +198,8 @@ impl Summary {
             processes_with_misses: with_misses.clone().count(),
             ranks_with_misses: with_misses.filter_map(|record| record.rank).collect(),
             buffers: buffers(records),
-            unusable,
+            unusable: contents.unusable,
+            unusable_count: contents.unusable_count,
             shows_all,
         }
     }

@@ -11,8 +11,9 @@ use serde::Serialize;
 use std::{
     collections::{BTreeMap, HashMap},
     path::Path,
+    rc::Rc,
 };
-use ummunotify_stacks::report::Frame;
+use ummunotify_stacks::{report::Frame, STACKS};
 
 /// One call in a stack trace. A function that was inlined has one of its own.
 #[derive(Clone, Default, Serialize)]
@@ -26,9 +27,49 @@ pub(super) struct Place {
     pub(super) note: Option<&'static str>,
 }
 
+impl Place {
+    pub(super) fn object_name(&self) -> &str {
+        self.object.rsplit('/').next().unwrap_or_default()
+    }
+
+    pub(super) fn is_in_a_transport(&self) -> bool {
+        let stacks = STACKS.iter().flat_map(|stack| stack.helpers.iter().chain(&stack.library));
+        let mut names = stacks.chain(&["libmpi", "mca_", "libibverbs", "librxm", "libverbs"]);
+        names.any(|name| self.object_name().starts_with(name))
+    }
+
+    /// Whether it is in the user's code, and not in a transport, a language's runtime or a system's header.
+    pub(super) fn is_the_users(&self) -> bool {
+        const RUNTIMES: [&str; 12] = [
+            "ld-",
+            "libc.",
+            "libc-",
+            "libpthread",
+            "libstdc++",
+            "libc++",
+            "libgfortran",
+            "libgomp",
+            "libomp",
+            "libcaf",
+            "libjemalloc",
+            "libtcmalloc",
+        ];
+        let is_a_systems = |path: &str| {
+            ["/usr/include/", "/usr/lib", "/lib/", "/lib64/", "/rustc/"]
+                .iter()
+                .any(|it| path.starts_with(it))
+        };
+        !(self.is_in_a_transport()
+            || RUNTIMES.iter().any(|name| self.object_name().starts_with(name))
+            || is_a_systems(&self.object)
+            || self.file.as_deref().is_some_and(is_a_systems)
+            || self.function.as_deref() == Some("_start"))
+    }
+}
+
 pub(super) struct Symbols<'a> {
     symbolizer: Symbolizer,
-    known: HashMap<(&'a Frame, Option<&'a String>), Vec<Place>>,
+    known: HashMap<(&'a Frame, Option<&'a String>), Vec<Rc<Place>>>,
 }
 
 impl<'a> Symbols<'a> {
@@ -40,10 +81,11 @@ impl<'a> Symbols<'a> {
         &mut self,
         frames: &'a [Frame],
         build_ids: &'a BTreeMap<String, String>,
-    ) -> Vec<Place> {
+    ) -> Vec<Rc<Place>> {
         let places = |frame: &'a Frame| {
-            let build_id = build_ids.get(&frame.0);
-            let new = || look_up(&self.symbolizer, frame, build_id);
+            let build_id = build_ids.get(&*frame.0);
+            let new =
+                || look_up(&self.symbolizer, frame, build_id).into_iter().map(Rc::new).collect();
             self.known.entry((frame, build_id)).or_insert_with(new).clone()
         };
         frames.iter().flat_map(places).collect()
@@ -56,7 +98,8 @@ fn look_up(
     (object, offset): &Frame,
     build_id: Option<&String>,
 ) -> Vec<Place> {
-    let bare = Place { object: object.clone(), offset: *offset, ..Place::default() };
+    let object = &**object;
+    let bare = Place { object: object.into(), offset: *offset, ..Place::default() };
     if !Path::new(object).is_file() {
         return vec![Place { note: Some("not found here"), ..bare }];
     } else if read_elf_build_id(object).ok().flatten().map(hex::encode).as_ref() != build_id {

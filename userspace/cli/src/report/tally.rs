@@ -145,7 +145,7 @@ fn collect(folder: &Path) -> (Tally, usize) {
 
 /// The line for the user, unless it is someone else's to give, or no process has had a cache.
 pub fn line(Options { name, slip, sum }: &Options) -> Result<Option<String>, String> {
-    let (records, _) = super::read::all(&["-".into()])?;
+    let records = super::read::Contents::of(&["-".into()])?.records;
     let ours = records.iter().map(Tally::of).fold(Tally::default(), Tally::add);
     let (tally, rest) = match (deliver(&ours, slip) || slip.is_empty() && records.is_empty(), sum) {
         (true, None) => return Ok(None),

@@ -5,12 +5,11 @@ use super::{
     summary::{Buffer, Summary},
     symbols::Place,
 };
-use std::{collections::BTreeSet, fmt, io::Write, path::Path};
+use std::{collections::BTreeSet, fmt, io::Write, rc::Rc};
 use tabwriter::TabWriter;
 use ummunotify_stacks::{
     report::{Change, Holder, Verdict},
     verdict::tame,
-    STACKS,
 };
 
 const MOST_CACHES: usize = 6;
@@ -39,18 +38,6 @@ fn ranks(all: &BTreeSet<u64>) -> Option<String> {
     (!all.is_empty()).then(|| format!("{noun} {}", list(runs.collect())))
 }
 
-fn file_name(path: &str) -> &str {
-    Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or(path)
-}
-
-impl Place {
-    fn is_in_a_transport(&self) -> bool {
-        let stacks = STACKS.iter().flat_map(|stack| stack.helpers.iter().chain(&stack.library));
-        let mut names = stacks.chain(&["libmpi", "mca_", "libibverbs", "librxm", "libverbs"]);
-        names.any(|name| file_name(&self.object).starts_with(name))
-    }
-}
-
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.function.iter().try_for_each(|function| write!(f, "{function} "))?;
@@ -58,7 +45,7 @@ impl fmt::Display for Place {
             (Some(file), Some(line)) => write!(f, "{file}:{line}"),
             _ => {
                 let note = self.note.map(|note| format!(", {note}")).unwrap_or_default();
-                write!(f, "({}+{:#x}{note})", file_name(&self.object), self.offset)
+                write!(f, "({}+{:#x}{note})", self.object_name(), self.offset)
             }
         }
     }
@@ -110,6 +97,19 @@ impl Summary {
         if shown.len() < self.caches.len() {
             lines.push(format!("--all shows {} more.", self.caches.len() - shown.len()));
         }
+        for it in shown.clone() {
+            let rare = [
+                (it.device, "of GPU or other device memory, which is its own job to keep fresh"),
+                (it.outlived, "that peers could still use after their memory had been freed"),
+            ];
+            lines.extend(rare.iter().filter(|it| it.0 > 0).map(|(number, what)| {
+                format!(
+                    "{} had {} {what}.",
+                    it.name,
+                    count(*number, "registration", "registrations")
+                )
+            }));
+        }
         lines.extend(shown.filter_map(|it| {
             let place = ranks(&it.ranks).map(|ranks| format!(" on {ranks}")).unwrap_or_default();
             Some(format!("{} is {}{place}: {}", it.name, it.state, it.reason.as_ref()?))
@@ -117,13 +117,17 @@ impl Summary {
         lines
     }
 
-    /// Of a transport's own calls, it shows only the one through which the program came in.
-    fn trace(&self, heading: &str, places: &[Place]) -> Vec<String> {
-        let is_main = |place: &Place| place.function.as_deref() == Some("main");
+    /// It starts at the call that the user's code made, and then shows only that code.
+    fn trace(&self, heading: &str, places: &[Rc<Place>]) -> Vec<String> {
+        let is_main = |place: &Rc<Place>| place.function.as_deref() == Some("main");
         let end = places.iter().position(is_main).filter(|_| !self.shows_all);
-        let is_inner = |at| places[at..].iter().take(2).all(Place::is_in_a_transport);
-        let numbers = (0..end.map_or(places.len(), |at| at + 1))
-            .filter(|&at| self.shows_all || !is_inner(at));
+        let first = places.iter().position(|place| place.is_the_users());
+        let is_shown = |&at: &usize| match first {
+            _ if self.shows_all => true,
+            Some(first) => at + 1 == first || places[at].is_the_users(),
+            None => !places[at..].iter().take(2).all(|place| place.is_in_a_transport()),
+        };
+        let numbers = (0..end.map_or(places.len(), |at| at + 1)).filter(is_shown);
         let lines =
             numbers.take(self.most(MOST_FRAMES)).map(|at| format!("    #{at} {}", places[at]));
         let heading = (!places.is_empty()).then(|| format!("  {heading}:"));
@@ -132,10 +136,13 @@ impl Summary {
 
     fn buffer(
         &self,
-        Buffer { miss, host, pid, .. }: &Buffer,
+        Buffer { miss, host, pid, processes, .. }: &Buffer,
         place: Option<String>,
     ) -> Vec<String> {
-        let place = place.unwrap_or(format!("process {pid}"));
+        let place = place.unwrap_or(match processes {
+            1 => format!("process {pid}"),
+            _ => format!("{processes} processes, first {pid}"),
+        });
         let name = &miss.name;
         let effect = match (miss.holder, miss.used_again == Some(true)) {
             (Holder::Cache, true) => {
@@ -194,8 +201,8 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let table = if self.caches.is_empty() { Vec::new() } else { self.table() };
-        let lost = (!self.unusable.is_empty()).then(|| {
-            format!("{} not be used.", count(self.unusable.len(), "line could", "lines could"))
+        let lost = (self.unusable_count > 0).then(|| {
+            format!("{} not be used.", count(self.unusable_count, "line could", "lines could"))
         });
         let lines = [self.heading(), table, self.misses()].into_iter().flatten().chain(lost);
         lines.into_iter().try_for_each(|line| writeln!(f, "{}", tame(&line)))

@@ -63,6 +63,12 @@ impl Handle {
         checked(unsafe { libc::dlsym(self.0, name.as_ptr()) }).map(Symbol)
     }
 
+    /// The same, for exactly that version.
+    pub(super) fn versioned(self, name: &CStr, version: &CStr) -> Option<Symbol> {
+        // SAFETY: The handle is open, and both are strings.
+        checked(unsafe { libc::dlvsym(self.0, name.as_ptr(), version.as_ptr()) }).map(Symbol)
+    }
+
     /// The same, if the symbol's object is `wanted`. That object then stays loaded.
     ///
     /// Before glibc 2.36, `dlsym` can give the oldest version of a symbol, so `version` is asked
@@ -75,9 +81,7 @@ impl Handle {
     ) -> Option<Symbol> {
         let any = self.symbol(name)?;
         let home = Object::holding(any.address()).filter(wanted)?;
-        // SAFETY: The handle is open, and both are strings.
-        let look_up = |it: &CStr| unsafe { libc::dlvsym(self.0, name.as_ptr(), it.as_ptr()) };
-        let exact = version.map(look_up).and_then(checked).map(Symbol);
+        let exact = version.and_then(|version| self.versioned(name, version));
         let exact = exact.filter(|exact| home.span.contains(&exact.address()));
         home.open().map(|_| exact.unwrap_or(any))
     }

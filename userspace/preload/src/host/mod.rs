@@ -10,6 +10,7 @@ pub(crate) use object::Object;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 pub(crate) use ummunotify::uncancelled;
 use ummunotify::Policy;
+pub(crate) use ummunotify_stacks::keeps_caches;
 use ummunotify_stacks::{environment, verdict::job};
 
 /// Runs our own work so that the program notices nothing of it. `errno` is kept, and a
@@ -42,14 +43,16 @@ pub(crate) fn is_active() -> bool {
     })
 }
 
-/// Whether the user has chosen to leave on the caches that we cannot watch.
-pub(crate) fn keeps_caches() -> bool {
-    ummunotify::switch_from_environment(environment::KEEP).unwrap_or(false)
-}
-
 pub(crate) fn page_size() -> usize {
     // SAFETY: It has no preconditions.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// Whether a usable mapping holds `address`.
+pub(crate) fn is_mapped(address: usize) -> bool {
+    // SAFETY: With this flag it does nothing, but fail where there is no mapping at all.
+    let status = unsafe { libc::msync((address & !(page_size() - 1)) as _, 1, libc::MS_ASYNC) };
+    status == 0 && mapping_at(address).is_some()
 }
 
 /// The name of the usable mapping that holds `address`, if there is one.

@@ -146,6 +146,15 @@ impl Object {
         self.open()?.symbol(name)
     }
 
+    /// Whether it, or what it needs, has that version of a symbol.
+    pub(crate) fn has_version(&self, name: &CStr, version: &CStr) -> bool {
+        self.open().is_some_and(|handle| handle.versioned(name, version).is_some())
+    }
+
+    pub(crate) fn is_the_program(&self) -> bool {
+        self.name.is_empty()
+    }
+
     /// Whether it has a symbol of that name itself.
     pub(crate) fn defines(&self, name: &CStr) -> bool {
         self.symbol(name).is_some_and(|symbol| self.span.contains(&symbol.address()))

@@ -1,6 +1,6 @@
 //! The part of libibverbs's stable ABI that we stand in: `infiniband/verbs.h`.
 
-use crate::host::Scope;
+use crate::{host::Scope, watch::Key};
 use std::{
     ffi::{c_int, c_uint, c_void},
     sync::atomic::AtomicUsize,
@@ -42,8 +42,8 @@ pub(super) struct Mr {
 }
 
 impl Mr {
-    pub(super) fn key(&self) -> (usize, usize) {
-        (self.context.addr(), self.lkey as usize)
+    pub(super) fn key(&self) -> Key {
+        (self.context.addr(), self.lkey)
     }
 }
 

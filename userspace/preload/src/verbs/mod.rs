@@ -2,8 +2,9 @@
 //!
 //! For a stack whose own cache we have switched off, [`under`] serves the pins from ours. Any other
 //! pin goes straight through, once [`pinners`] has worked out whose it is. If we know nobody who
-//! will refresh it, [`posts`] watches it.
+//! will refresh it, [`drivers`] puts it in the table of checked pins, and [`posts`] looks at its uses.
 
+mod drivers;
 mod ffi;
 mod loans;
 mod pinners;
@@ -12,7 +13,7 @@ mod under;
 
 use crate::{
     host::{is_active, keeping_errno, politely, uncancelled, Caller, PerCaller},
-    watch,
+    watch::{self, Owner, Watcher},
 };
 use ffi::*;
 use loans::Loan;
@@ -26,12 +27,22 @@ use std::{
     ptr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
-pub(crate) use under::add_up;
 use under::Domain;
+pub(crate) use under::{add_up, cache_descriptors};
+
+/// What is known of the pin that a thread is making. libibverbs calls its own functions, and drivers.
+#[derive(Clone, Copy)]
+enum Pinning {
+    /// If there is one, its public call has passed us by.
+    Unseen,
+    ForACache,
+    ToCheck(Owner),
+    /// The driver's call has come, and the pin is in the table.
+    Checked,
+}
 
 thread_local! {
-    /// Whether this thread is inside a pin that we have seen. libibverbs calls its own functions.
-    static IS_PINNING: Cell<bool> = const { Cell::new(false) };
+    static PINNING: Cell<Pinning> = const { Cell::new(Pinning::Unseen) };
 }
 
 static HAS_SEEN_A_PIN: AtomicBool = AtomicBool::new(false);
@@ -46,8 +57,6 @@ struct Request {
     start: usize,
     len: usize,
     access: c_uint,
-    /// The address by which the device is to know its start.
-    iova: usize,
     /// Whether the memory keeps its own addresses, and nothing else is special about it.
     is_plain: bool,
 }
@@ -55,7 +64,7 @@ struct Request {
 impl Request {
     #[inline(always)]
     fn new(pd: *mut Pd, start: usize, len: usize, iova: u64, access: c_uint) -> Self {
-        Self { pd, start, len, access, iova: iova as usize, is_plain: iova == start as u64 }
+        Self { pd, start, len, access, is_plain: iova == start as u64 }
     }
 
     fn range(&self) -> Range<usize> {
@@ -68,12 +77,10 @@ impl Request {
     }
 }
 
-/// Runs a real call of libibverbs that pins.
-fn pinning<R>(pin: impl FnOnce() -> R) -> R {
-    let outer = IS_PINNING.replace(true);
-    let result = pin();
-    IS_PINNING.set(outer);
-    result
+/// Runs a real call of libibverbs that pins. Also returns what has become of `purpose`.
+fn pinning<R>(purpose: Pinning, pin: impl FnOnce() -> R) -> (R, Pinning) {
+    let outer = PINNING.replace(purpose);
+    (pin(), PINNING.replace(outer))
 }
 
 /// `real` makes the call that the caller meant to, or returns `None` if there is no such function.
@@ -98,24 +105,24 @@ fn register_slowly(
             ptr::null_mut()
         })
     };
-    if IS_PINNING.get() {
+    if !matches!(PINNING.get(), Pinning::Unseen) {
         return pin();
     }
     // What we keep must never be the reason that a pin fails.
-    let pin = || match pinning(pin) {
-        mr if mr.is_null() && Errno::last() == Errno::ENOMEM && politely(under::shed) => {
-            pinning(pin)
+    let pin = |purpose| match pinning(purpose, pin) {
+        (mr, _) if mr.is_null() && Errno::last() == Errno::ENOMEM && politely(under::shed) => {
+            pinning(purpose, pin)
         }
-        mr => mr,
+        outcome => outcome,
     };
     let is_on_demand = request.access & ON_DEMAND != 0;
     // The guard has put any cancellation off.
     if watch::is_for_a_guard(is_on_demand) && domain.is_none() {
-        return pin();
+        return pin(Pinning::ForACache).0;
     }
     uncancelled(|| {
         if !is_active() {
-            return pin();
+            return pin(Pinning::ForACache).0;
         }
         let met =
             domain.map(Met::Ours).or_else(|| keeping_errno(|| pinners::meet(&request, caller)));
@@ -127,12 +134,14 @@ fn register_slowly(
         if !is_on_demand {
             keeping_errno(|| watch::before_stray_pin(request.start));
         }
-        let mr = pin();
+        let (mr, outcome) = pin(match met {
+            Some(Met::ToCheck(owner)) => Pinning::ToCheck(owner),
+            _ => Pinning::ForACache,
+        });
         keeping_errno(|| {
             watch::after_stray_pin(request.range());
-            // SAFETY: It is null, or has just been made.
-            if let (Some(Met::Stranger(name)), Some(mr)) = (met, unsafe { mr.as_ref() }) {
-                posts::hold(name, &request, mr);
+            if let (Pinning::ToCheck(owner), false) = (outcome, mr.is_null()) {
+                drivers::report_unchecked(owner);
             }
         });
         mr
@@ -209,8 +218,7 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_ex(
     let is_plain = mask == MASK_ADDR || mask == MASK_ADDR | MASK_IOVA && iova == start as u64;
     // Without an address it is a device's memory, of which no pages are pinned here.
     let len = if mask & MASK_ADDR == 0 { 0 } else { len };
-    let iova = if mask & MASK_IOVA == 0 { start } else { iova as usize };
-    register(Request { pd, start, len, access, iova, is_plain }, caller, real)
+    register(Request { pd, start, len, access, is_plain }, caller, real)
 }
 
 /// # Safety
@@ -235,20 +243,15 @@ unsafe extern "C" fn ummunotify_rs_ibv_rereg_mr(
     let request =
         Request { is_plain: false, ..Request::new(pd, start, len, start as u64, access_now) };
     let is_stray = flags & REREG_CHANGE_TRANSLATION != 0
-        && !IS_PINNING.get()
+        && matches!(PINNING.get(), Pinning::Unseen)
         && !watch::is_for_a_guard(access_now & ON_DEMAND != 0);
     let met = politely(|| (is_stray && is_active()).then(|| pinners::meet(&request, caller))?);
-    // SAFETY: It is our caller's registration, and we pass on what our caller gave us.
-    uncancelled(|| unsafe {
-        if is_stray {
-            keeping_errno(|| posts::let_go(&*mr));
-        }
-        let status = pinning(|| real(mr, flags, pd, start, len, access));
-        if let (Some(Met::Stranger(name)), 0) = (met, status) {
-            keeping_errno(|| posts::hold(name, &request, &*mr));
-        }
-        status
-    })
+    let purpose = match met {
+        Some(Met::ToCheck(owner)) => Pinning::ToCheck(owner),
+        _ => Pinning::ForACache,
+    };
+    // SAFETY: We pass on what our caller gave us.
+    uncancelled(|| pinning(purpose, || unsafe { real(mr, flags, pd, start, len, access) }).0)
 }
 
 /// Nobody can reach `ibv_wr_set_sge` without this.
@@ -265,8 +268,8 @@ unsafe extern "C" fn ummunotify_rs_ibv_qp_to_qp_ex(
     // SAFETY: We pass on what our caller gave us.
     let extended = pinner.verbs.qp_to_qp_ex.map_or(ptr::null_mut(), |real| unsafe { real(queue) });
     // SAFETY: It is null, or our caller's queue.
-    if let Some(extended) = unsafe { extended.as_ref() }.filter(|_| pinner.may_be_a_stranger()) {
-        posts::look_into(extended);
+    if let Some(extended) = unsafe { extended.as_ref() }.filter(|_| pinner.may_be_checked()) {
+        posts::look_into_queue(extended);
     }
     extended
 }
@@ -279,10 +282,6 @@ unsafe extern "C" fn ummunotify_rs_ibv_dereg_mr(mr: *mut Mr, caller: Caller) -> 
     #[inline(never)]
     unsafe extern "C" fn pass_on(mr: *mut Mr, caller: Caller) -> c_int {
         pinners::note_a_release();
-        if posts::are_any_held() {
-            // SAFETY: It is our caller's registration.
-            politely(|| posts::let_go(unsafe { &*mr }));
-        }
         // SAFETY: We pass on what our caller gave us.
         Pinner::of(caller).verbs.dereg_mr.map_or(libc::ENOSYS, |real| unsafe { real(mr) })
     }
@@ -316,16 +315,9 @@ unsafe extern "C" fn ummunotify_rs_ibv_dealloc_pd(pd: *mut Pd, caller: Caller) -
 unsafe extern "C" fn ummunotify_rs_ibv_close_device(context: *mut c_void, caller: Caller) -> c_int {
     // SAFETY: Our caller has finished with it.
     politely(|| unsafe { under::close(|_, its_context| its_context == context) });
-    politely(|| posts::let_all_go(context.addr()));
+    politely(|| {
+        Watcher::checking().inspect(|it| it.release_all(|pin| pin.key.0 == context.addr()))
+    });
     // SAFETY: We pass on what our caller gave us.
     Pinner::of(caller).verbs.close_device.map_or(-1, |real| unsafe { real(context) })
-}
-
-/// Each driver pins through one of libibverbs's private functions, which `entry.c` stands in front
-/// of. So we see even a pin whose public call passed us by.
-#[no_mangle]
-extern "C" fn ummunotify_rs_driver_pins(caller: Caller) {
-    if !IS_PINNING.get() && !watch::is_for_a_guard(false) {
-        politely(|| is_active().then(|| pinners::meet_behind_a_driver(caller)));
-    }
 }

@@ -5,13 +5,12 @@ use crate::{
     claims::{Claim, Fate},
     host::{bindings, callers, is_active, politely, Caller, Handle, Object, PerCaller, Scope},
     unreached,
-    watch::Watcher,
+    watch::{program_has_a_monitor, Owner, OwnerKind},
 };
 use std::{
     ffi::{c_void, CStr},
     fs,
     mem::MaybeUninit,
-    os::fd::AsRawFd,
     sync::{
         atomic::{AtomicBool, Ordering::Relaxed},
         OnceLock,
@@ -33,10 +32,10 @@ pub(super) struct Pinner {
     is_a_go_between: bool,
     /// Whether its own calls of libibverbs are bound to us, or to a tool before us.
     is_bound_to_us: OnceLock<bool>,
+    /// Whether we have looked for stacks that have passed us by, on its account.
     is_judged: AtomicBool,
-    /// Its path, once it has turned out to be a transport that we do not know.
-    stranger: OnceLock<String>,
-    may_be_a_stranger: OnceLock<bool>,
+    path: String,
+    may_be_checked: OnceLock<bool>,
 }
 
 impl Pinner {
@@ -50,36 +49,42 @@ impl Pinner {
                 is_a_go_between: scope.object.as_ref().is_some_and(passes_on),
                 is_bound_to_us: OnceLock::new(),
                 is_judged: false.into(),
-                stranger: OnceLock::new(),
-                may_be_a_stranger: OnceLock::new(),
+                path: scope
+                    .object
+                    .as_ref()
+                    .map_or("generated code".into(), |it| it.path().to_string_lossy().into()),
+                may_be_checked: OnceLock::new(),
             }
         })
     }
 
-    /// The claim on its pins. If there is none, the verdict hears of a stranger.
+    /// The cache that its pins are for, if we know of one.
     fn claim(&self) -> Option<&'static Claim> {
         let object = self.object.as_ref()?;
-        Claim::on(object).or_else(|| {
-            // librdmacm pins only the buffers of its own sockets.
-            if self.is_judged.swap(true, Relaxed) || object.is_called("librdmacm") {
-                return None;
-            }
+        if !self.is_judged.load(Relaxed) && Claim::on(object).is_none() {
             unreached::make_claims();
-            let claim = Claim::on(object);
-            if claim.is_none() && !has_a_monitor_of_its_own() {
-                let why = "it pins memory through libibverbs, and we do not know how it caches";
-                let name = self.stranger.get_or_init(|| object.path().to_string_lossy().into());
-                verdict::unknown(name, why);
-            }
-            claim
-        })
+            self.is_judged.store(true, Relaxed);
+        }
+        Claim::on(object)
     }
 
-    /// Whether nobody is known to keep its registrations fresh, though it may not have made any yet.
-    pub(super) fn may_be_a_stranger(&self) -> bool {
+    /// Who is to answer for a pin of its own, if that must be checked.
+    fn owner(&'static self, claim: Option<&'static Claim>) -> Option<Owner> {
+        let Some(claim) = claim else {
+            return Some(Owner { name: &self.path, kind: OwnerKind::Program });
+        };
+        claim.announce();
+        matches!(claim.fate, Fate::Kept(_))
+            .then_some(Owner { name: &claim.name, kind: OwnerKind::KeptCache })
+    }
+
+    /// Whether its posts may need checks, though it may not have registered anything yet.
+    pub(super) fn may_be_checked(&self) -> bool {
         let fate = || Some(&Claim::on(self.object.as_ref()?)?.fate);
-        let judge = || is_active() && matches!(fate(), None | Some(Fate::Kept(_)));
-        *self.may_be_a_stranger.get_or_init(|| politely(judge))
+        let is_the_program = self.object.as_ref().is_some_and(Object::is_the_program);
+        let judge =
+            || is_active() && (is_the_program || matches!(fate(), None | Some(Fate::Kept(_))));
+        *self.may_be_checked.get_or_init(|| politely(judge))
     }
 
     /// Whether what we lend it is sure to come back to us. libibverbs would crash on a loan.
@@ -116,8 +121,8 @@ pub(super) fn note_a_release() {
 pub(super) enum Met {
     /// This cache of ours is to serve it.
     Ours(&'static Domain),
-    /// It belongs to the transport of this name, which we cannot keep fresh.
-    Stranger(&'static str),
+    /// We cannot keep it fresh, and so must check it.
+    ToCheck(Owner),
 }
 
 /// Meets a pin that no guard has wrapped.
@@ -127,10 +132,7 @@ pub(super) fn meet(request: &Request, caller: Caller) -> Option<Met> {
     let source = Some(caller).filter(is_the_source).or_else(|| callers().find(is_the_source))?;
     let (pinner, is_on_demand) = (Pinner::of(source), request.access & ON_DEMAND != 0);
     let pins_nothing = is_on_demand || request.len == 0;
-    let claim = if pins_nothing { Claim::on(pinner.object.as_ref()?) } else { pinner.claim() };
-    let Some(claim) = claim else {
-        return pinner.stranger.get().filter(|_| !pins_nothing).map(|name| Met::Stranger(name));
-    };
+    let Some(claim) = pinner.claim() else { return pinner.owner(None).map(Met::ToCheck) };
     if let Some(before_pin) = claim.before_pin {
         before_pin(request.range(), is_on_demand);
     }
@@ -142,16 +144,13 @@ pub(super) fn meet(request: &Request, caller: Caller) -> Option<Met> {
                 .or_else(|| request.can_be_cached().then(new)?)
                 .map(Met::Ours)
         }
-        fate => {
-            claim.announce();
-            matches!(fate, Fate::Kept(_)).then_some(Met::Stranger(&claim.name))
-        }
+        _ => pinner.owner(Some(claim)).map(Met::ToCheck),
     }
 }
 
 /// Meets a pin that has reached a driver unseen, as through `dlsym` where libibverbs is linked with
 /// `-Bsymbolic-functions`. Some drivers pin their own queues that way too.
-pub(super) fn meet_behind_a_driver(driver: Caller) {
+pub(super) fn meet_behind_a_driver(driver: Caller) -> Option<Owner> {
     let is_in_a_pin = |frame: &Caller| {
         let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
         // SAFETY: Zeros are valid for it, and any name that it gets is a string.
@@ -162,20 +161,9 @@ pub(super) fn meet_behind_a_driver(driver: Caller) {
         }
     };
     let outer = callers().skip_while(|frame| *frame != driver).skip_while(|it| !is_in_a_pin(it));
-    if let Some(pinner) = outer.map(Pinner::of).find(|pinner| !pinner.is_a_go_between) {
-        HAS_SEEN_A_PIN.store(true, Relaxed);
-        pinner.claim().inspect(|claim| claim.announce());
-    }
-}
-
-/// Whether the program has opened the device, as it has if it uses our cache.
-fn has_a_monitor_of_its_own() -> bool {
-    let mut ours = Domain::descriptors();
-    ours.extend(Watcher::get().map(|watcher| watcher.monitor.as_raw_fd()));
-    fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().any(|entry| {
-        fs::read_link(entry.path()).is_ok_and(|it| it.as_os_str() == ummunotify::DEVICE_PATH)
-            && ours.iter().all(|fd| entry.file_name() != *fd.to_string())
-    })
+    let pinner = outer.map(Pinner::of).find(|pinner| !pinner.is_a_go_between)?;
+    HAS_SEEN_A_PIN.store(true, Relaxed);
+    pinner.owner(pinner.claim())
 }
 
 /// Before we say that there was nothing to protect, asks the kernel whether anything is pinned.
@@ -185,7 +173,7 @@ pub(crate) fn report_unseen_pins() {
         status.lines().find_map(|line| line.strip_prefix("VmPin:")?.split_whitespace().next());
     if pinned.is_some_and(|kib| kib != "0")
         && !HAS_SEEN_A_PIN.load(Relaxed)
-        && !has_a_monitor_of_its_own()
+        && !program_has_a_monitor()
     {
         let name = std::env::current_exe().unwrap_or_default();
         verdict::unknown(

@@ -1,13 +1,10 @@
-//! Watches an unknown transport's registrations, and looks at the work that it posts with them.
+//! Looks at the work that is posted with checked registrations.
 //!
 //! `ibv_post_send` and its kin are inline, and call through tables in the device's context or in the
 //! queue. We put functions of ours there, which jump straight on while nothing is suspect.
 
-use super::{ffi::*, Request};
-use crate::{
-    host::{keeps_caches, politely},
-    watch::{Guard, Watcher},
-};
+use super::ffi::*;
+use crate::watch::{Gate, Watcher};
 use std::{
     iter::successors,
     mem::transmute,
@@ -15,7 +12,6 @@ use std::{
     slice,
     sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
 };
-use ummunotify_stacks::report::Holder;
 
 /// The two words of the guard's gate. Until there is one, they say that it is open.
 static GATE: [AtomicPtr<AtomicU64>; 2] = {
@@ -70,13 +66,11 @@ unsafe extern "C" fn post_carefully(
     kind: usize,
     at: usize,
 ) -> usize {
-    let look = |guard: &Guard| {
+    if let Some(watcher) = Watcher::get() {
+        watcher.prepare_for_post();
         // SAFETY: Every kind of queue starts with its context.
         let context = unsafe { *(a as *const usize) };
-        let check = |piece: &Sge| {
-            let key = (context, piece.lkey as usize);
-            guard.note_post(key, piece.address, piece.len as usize, !keeps_caches());
-        };
+        let check = |it: &Sge| watcher.check_post((context, it.lkey), it.address, it.len as usize);
         // SAFETY: The driver is about to read the same requests and lists.
         unsafe {
             let list = |first: *const Sge, count: usize| match count {
@@ -97,8 +91,7 @@ unsafe extern "C" fn post_carefully(
                 .for_each(check),
             }
         }
-    };
-    politely(|| guard().filter(|guard| !guard.is_fresh()).map(look));
+    }
     // SAFETY: As in `post`.
     unsafe { transmute::<usize, Post>(REAL[kind][at].load(Relaxed))(a, b, c, d) }
 }
@@ -127,41 +120,17 @@ fn stand_in<const KIND: usize>(place: &AtomicUsize) {
     }
 }
 
-fn guard() -> Option<&'static Guard> {
-    Watcher::get()?.holder(Holder::Transport)
-}
-
-/// Watches a registration that the unknown transport `name` has just made.
-pub(super) fn hold(name: &'static str, request: &Request, mr: &Mr) {
-    let Some(guard) = Guard::for_holder(Holder::Transport) else { return };
-    let words = guard.gate.words().map(|word| std::ptr::from_ref(word).cast_mut());
+/// Has each post in `context` test `gate`.
+pub(super) fn look_into_context(gate: Gate, context: &Context) {
+    let words = gate.words().map(|word| std::ptr::from_ref(word).cast_mut());
     GATE.iter().zip(words).for_each(|(to, from)| to.store(from, Release));
-    // SAFETY: The registration's context is open.
-    let context = unsafe { &*mr.context };
     stand_in::<SEND>(&context.post_send);
     stand_in::<RECEIVE>(&context.post_recv);
     stand_in::<RECEIVE>(&context.post_srq_recv);
-    let iova = if request.access & ZERO_BASED == 0 { request.iova } else { 0 };
-    guard.hold(mr.key(), name, request.range(), Some(iova));
-}
-
-/// Whether [`let_go`] could have anything to do.
-#[inline]
-pub(super) fn are_any_held() -> bool {
-    guard().is_some()
-}
-
-/// Ends the watch of a registration that is about to end, or to change.
-pub(super) fn let_go(mr: &Mr) {
-    guard().inspect(|guard| guard.let_go(mr.key()));
-}
-
-pub(super) fn let_all_go(context: usize) {
-    guard().inspect(|guard| guard.let_all_go(context));
 }
 
 /// Looks at the work that is built with `ibv_wr_set_sge`, too.
-pub(super) fn look_into(queue: &QueueEx) {
+pub(super) fn look_into_queue(queue: &QueueEx) {
     stand_in::<SET_ONE>(&queue.set_sge);
     stand_in::<SET_LIST>(&queue.set_sge_list);
 }

@@ -7,26 +7,24 @@ use super::{
     ffi::*,
     loans::{Lender, Loan},
     pinners::Pinner,
-    Request,
+    Pinning, Request,
 };
 use crate::{
-    host::{lock, Caller},
-    watch::Guard,
+    host::Caller,
+    watch::{Guard, Owner, OwnerKind},
 };
 use std::{
     ffi::{c_uint, c_void},
     ops::Range,
     os::fd::{AsRawFd, RawFd},
     process, ptr,
-    sync::{
-        atomic::{AtomicPtr, AtomicU32, Ordering},
-        Mutex,
-    },
+    sync::atomic::{AtomicPtr, AtomicU32, Ordering},
 };
 use ummunotify::{Access, Cache, Error, Mode};
 use ummunotify_stacks::{
     report::Holder,
     verdict::{self, Counts},
+    PerProcess,
 };
 
 /// The cache for one pinner, protection domain and set of optional flags.
@@ -37,6 +35,8 @@ pub(super) struct Domain {
     optional: c_uint,
     /// It is null if none could be made.
     cache: AtomicPtr<Cache<Lender>>,
+    /// The cache's own, or -1.
+    descriptor: RawFd,
     context: usize,
     /// Every right that has been asked for. With all of them, a buffer that sends and then receives
     /// needs one registration.
@@ -52,7 +52,7 @@ pub(super) struct Domain {
 static FIRST: AtomicPtr<Domain> = AtomicPtr::new(ptr::null_mut());
 
 /// Held to change the list, or to use the cache of a domain that is not the caller's own.
-static CHANGING: Mutex<()> = Mutex::new(());
+static CHANGING: PerProcess<()> = PerProcess::new(|| ());
 
 #[inline(always)]
 fn all() -> impl Iterator<Item = &'static Domain> {
@@ -62,15 +62,10 @@ fn all() -> impl Iterator<Item = &'static Domain> {
     std::iter::from_fn(move || follow(link).inspect(|domain| link = &domain.next))
 }
 
-/// Runs `work` with the lock, and with the domains that this process has made. A forked child that
-/// has made none may have inherited the lock held.
-fn with_ours<R: Default>(work: impl FnOnce(&mut dyn Iterator<Item = &'static Domain>) -> R) -> R {
-    let ours = || all().filter(|domain| domain.process == process::id());
-    if ours().next().is_none() {
-        return R::default();
-    }
-    let _alone = lock(&CHANGING);
-    work(&mut ours())
+/// Runs `work` with the lock, and with the domains that this process has made.
+fn with_ours<R>(work: impl FnOnce(&mut dyn Iterator<Item = &'static Domain>) -> R) -> R {
+    let (_alone, me) = (CHANGING.lock(), process::id());
+    work(&mut all().filter(|domain| domain.process == me))
 }
 
 #[inline(always)]
@@ -104,14 +99,18 @@ impl Domain {
     ) -> Option<&'static Self> {
         let (span, optional) = (pinner.object.as_ref()?.span.clone(), request.access & !RIGHTS);
         let onlooker = verdict::is_recording().then(|| Guard::onlooker(name, Holder::Cache));
-        let lender = Lender::new(request.pd, optional, &pinner.verbs, onlooker.flatten())?;
+        let purpose = match pinner.object.as_ref()?.is_the_program() {
+            true => Pinning::ToCheck(Owner { name, kind: OwnerKind::OurCache }),
+            false => Pinning::ForACache,
+        };
+        let lender = Lender::new(request.pd, optional, &pinner.verbs, onlooker.flatten(), purpose)?;
         let built = Cache::builder(lender)
             .remote_keys(true)
             .partial_hits(true)
             .build()
             .map_err(|error| error.to_string());
         let cache = built.and_then(|cache| match cache.mode() {
-            Mode::Cached => Ok(Box::into_raw(Box::new(cache))),
+            Mode::Cached => Ok(Box::new(cache)),
             Mode::Uncached(reason) => Err(reason.to_string()),
         });
         let counts = match &cache {
@@ -121,12 +120,13 @@ impl Domain {
                 Box::leak(Box::default())
             }
         };
-        let _alone = lock(&CHANGING);
+        let _alone = CHANGING.lock();
         let domain = Box::leak(Box::new(Self {
             pd: request.pd.into(),
             pinner: span,
             optional,
-            cache: cache.unwrap_or(ptr::null_mut()).into(),
+            descriptor: cache.as_ref().ok().and_then(|it| it.fd()).map_or(-1, |it| it.as_raw_fd()),
+            cache: cache.map_or(ptr::null_mut(), Box::into_raw).into(),
             // SAFETY: The pinner is using the protection domain.
             context: unsafe { (*request.pd).context.addr() },
             rights: 0.into(),
@@ -167,7 +167,9 @@ impl Domain {
             cache.quick_hit(request.range(), access(asked).bits().into())
         });
         // Read-only memory takes only the rights that were asked for.
-        let handle = hit.or_else(|| get(all)).or_else(|| (all != asked).then(|| get(asked))?)?;
+        let miss = || get(all).or_else(|| (all != asked).then(|| get(asked))?);
+        let handle = hit.or_else(|| Loan::is_worth_trying().then(miss)?)?;
+        cache.backend().fit_twins(|| cache.spare_bytes());
         if !handle.is_cached() && matches!(cache.last_refusal(), Some(Error::LimitReached)) {
             let stats = cache.stats();
             if stats.registrations == stats.refused_watches {
@@ -175,22 +177,21 @@ impl Domain {
             }
         }
         Loan::lend(handle, request)
-            .or_else(|handle| cache.backend().lend_a_twin(handle, request))
+            .or_else(|handle| cache.backend().lend_a_twin(handle, request, cache.spare_bytes()))
             .ok()
     }
+}
 
-    pub(super) fn descriptors() -> Vec<RawFd> {
-        with_ours(|ours| {
-            ours.filter_map(|domain| Some(domain.cache()?.fd()?.as_raw_fd())).collect()
-        })
-    }
+/// Those of the device that our caches have open. A forked child has its parent's too.
+pub(crate) fn cache_descriptors() -> Vec<RawFd> {
+    all().map(|domain| domain.descriptor).collect()
 }
 
 /// Releases every pin that nobody is using. Returns whether we have a cache at all.
 pub(super) fn shed() -> bool {
     with_ours(|ours| {
         let shed = |cache: &Cache<Lender>| {
-            cache.backend().shed_twins();
+            cache.backend().fit_twins(|| 0);
             let _ = cache.flush();
         };
         ours.filter_map(Domain::cache).map(shed).count() > 0

@@ -31,63 +31,73 @@ pub(super) fn is_sure(event: &Event) -> bool {
 }
 
 /// Whether hooks on libc's calls are sure not to see it.
-pub(super) fn passes_hooks_by(cause: Cause) -> bool {
+fn passes_hooks_by(cause: Cause) -> bool {
     matches!(cause, Cause::File | Cause::OtherProcess | Cause::MovedOver)
+}
+
+/// Whether any new pages are sure to have been put there on purpose.
+pub(super) fn is_a_replacement(cause: Cause) -> bool {
+    passes_hooks_by(cause) || cause == Cause::MappedOver
 }
 
 fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-impl Watch {
-    /// What is quick to say of a change.
-    pub(super) fn miss(&self, event: Option<&Event>) -> Miss {
-        let change = match event.map_or(Cause::Unknown, Event::cause) {
-            Cause::Kernel => Change::Kernel,
-            Cause::OtherProcess => Change::AnotherProcess,
-            Cause::Fault => Change::Copied,
-            Cause::Discard => Change::Discarded,
-            Cause::MappedOver => Change::MappedOver,
-            Cause::MovedOver => Change::MovedOver,
-            Cause::File => Change::Truncated,
-            _ if event.is_some_and(|event| event.unmapped) => Change::Unmapped,
-            _ => Change::Replaced,
-        };
-        let holder = self.guard.holder;
-        Miss {
-            holder,
-            name: self.held.as_ref().map_or(&*self.guard.name, |held| held.name).into(),
-            start: self.range.start as u64,
-            end: self.range.end as u64,
-            mapping: None,
-            change,
-            used_again: (holder == Holder::Cache).then_some(false),
-            times: 1,
-            time: verdict::now(),
-            registered_at: Vec::new(),
-            changed_at: Vec::new(),
-            thread: event.and_then(Event::thread),
+/// What is quick to say of a change to the registration of `range`.
+pub(super) fn miss(holder: Holder, name: &str, range: &Range<usize>, event: &Event) -> Miss {
+    let change = match event.cause() {
+        Cause::Kernel => Change::Kernel,
+        Cause::OtherProcess => Change::AnotherProcess,
+        Cause::Fault => Change::Copied,
+        Cause::Discard => Change::Discarded,
+        Cause::MappedOver => Change::MappedOver,
+        Cause::MovedOver => Change::MovedOver,
+        Cause::File => Change::Truncated,
+        _ if event.unmapped => Change::Unmapped,
+        _ => Change::Replaced,
+    };
+    Miss {
+        holder,
+        name: name.into(),
+        start: range.start as u64,
+        end: range.end as u64,
+        mapping: None,
+        change,
+        used_again: (holder == Holder::Cache).then_some(false),
+        times: 1,
+        time: verdict::now(),
+        registered_at: Vec::new(),
+        changed_at: Vec::new(),
+        thread: event.thread(),
+    }
+}
+
+/// Adds the rest.
+pub(super) fn complete(
+    miss: &mut Miss,
+    origin: Option<&Origin>,
+    changed_at: &[Caller],
+) -> misses::BuildIds {
+    let mut build_ids = Vec::new();
+    miss.mapping = match origin {
+        Some(origin) => {
+            miss.registered_at = trace::locate(&origin.callers, &mut build_ids);
+            origin.mapping.clone()
         }
+        None => host::mapping_at(miss.start as usize),
+    };
+    miss.changed_at = trace::locate(changed_at, &mut build_ids);
+    build_ids
+}
+
+impl Watch {
+    pub(super) fn miss(&self, event: &Event) -> Miss {
+        miss(self.guard.holder, &self.guard.name, &self.range, event)
     }
 
-    /// Adds the rest.
-    pub(super) fn complete(&self, miss: &mut Miss) -> misses::BuildIds {
-        let mut build_ids = Vec::new();
-        miss.mapping = match &self.origin {
-            Some(origin) => {
-                miss.registered_at = trace::locate(&origin.callers, &mut build_ids);
-                origin.mapping.clone()
-            }
-            None => host::mapping_at(self.range.start),
-        };
-        let changed_at =
-            self.held.iter().map(|held| trace::locate(&held.changed_at, &mut build_ids));
-        miss.changed_at = changed_at.flatten().collect();
-        build_ids
-    }
-
-    pub(super) fn report(&self, miss: Miss) {
-        misses::add(miss, |miss| self.complete(miss));
+    pub(super) fn report(&self, miss: Miss, changed_at: &[Caller]) {
+        misses::add(miss, |miss| complete(miss, self.origin.as_deref(), changed_at));
     }
 }
 
@@ -123,8 +133,8 @@ impl Table {
         let windows = Vec::from_iter(windows.flat_map(|ledger| ledger.by_key.values().copied()));
         let is_hit =
             |window: Id| self.get(window).is_some_and(|it| overlaps(&it.range, &event.range));
-        if !(super::held::is_a_replacement(event.cause()) && windows.into_iter().any(is_hit)) {
-            self.get(id).inspect(|watch| watch.report(watch.miss(Some(event))));
+        if !(is_a_replacement(event.cause()) && windows.into_iter().any(is_hit)) {
+            self.get(id).inspect(|watch| watch.report(watch.miss(event), &[]));
         }
     }
 
@@ -135,13 +145,13 @@ impl Table {
             let is_alone = posted.iter().filter(|other| other.thread == post.thread).count() == 1;
             let callers = if is_alone { post.callers() } else { Vec::new() };
             misses::note_trace(post.thread, |build_ids| trace::locate(&callers, build_ids));
+            self.checked.note_trace(post.thread, &callers);
             for id in Vec::from_iter(self.ledgers.iter().flat_map(|it| it.stale.iter().copied())) {
-                let Some(held) = self.get(id).and_then(|watch| watch.held.as_mut()) else {
+                let Some(change) = self.get(id).and_then(|watch| watch.unreported.as_mut()) else {
                     continue;
                 };
-                let miss = held.change.as_mut();
-                if miss.is_some_and(|miss| miss.thread.take_if(|it| *it == post.thread).is_some()) {
-                    held.changed_at = callers.clone();
+                if change.miss.thread.take_if(|thread| *thread == post.thread).is_some() {
+                    change.changed_at = callers.clone();
                 }
             }
         }

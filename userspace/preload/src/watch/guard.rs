@@ -80,10 +80,10 @@ impl Guard {
         Some(Self { holder, ..guard }.leak())
     }
 
-    /// The one onlooker of all windows, or of all unknown transports.
+    /// The one onlooker of all windows, or of all checked pins.
     pub(crate) fn for_holder(holder: Holder) -> Option<&'static Self> {
         let slot = &Watcher::open().ok()?.holders[usize::from(holder == Holder::Window)];
-        *slot.get_or_init(|| Self::onlooker("", holder))
+        *slot.get_or_init(|| Self::onlooker("a window", holder))
     }
 
     pub(super) fn on(
@@ -130,10 +130,17 @@ impl Guard {
     /// Lets hits through again if nothing is stale. Returns whether nothing is.
     pub(super) fn reopen(&self, table: &mut Table) -> bool {
         let is_clean = table.ledger(self).stale.is_empty();
-        if let Some(counter) = self.watcher.monitor.handled_counter().filter(|_| is_clean) {
-            self.gate.clean_at.store(counter + 1, Ordering::Release);
+        if is_clean {
+            self.open();
         }
         is_clean
+    }
+
+    /// The caller must hold the table's lock, and know that nothing in it is stale.
+    pub(super) fn open(&self) {
+        if let Some(counter) = self.watcher.monitor.handled_counter() {
+            self.gate.clean_at.store(counter + 1, Ordering::Release);
+        }
     }
 
     /// Drains, and returns whether every registration is fresh. Another cache's do not matter.

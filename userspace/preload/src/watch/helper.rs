@@ -73,6 +73,7 @@ impl Helper {
     /// It fails if the device has been taken from us, which would then stay readable for ever.
     fn work(&self, watcher: &Watcher) -> ummunotify::Result<()> {
         let posted = trace::posted();
+        watcher.catch_up()?;
         watcher.drained()?.note_traces(&posted);
         drop(posted);
         self.purge.get().inspect(|purge| purge());

@@ -7,40 +7,56 @@
 //! Lock order: the transport's own locks, `Watcher::table`, the monitor's, the verdict's.
 
 mod changes;
+mod checked;
+mod diagnose;
 mod guard;
-mod held;
 mod helper;
 mod hook_log;
 mod pins;
 mod subscriptions;
 mod table;
 mod trace;
+mod windows;
 
 use crate::host::lock;
+use checked::Summary;
+pub(crate) use checked::{Key, Owner, OwnerKind, Registration};
+pub(crate) use diagnose::check;
 pub(crate) use guard::{Gate, Guard};
 use helper::Helper;
 pub(crate) use hook_log::HookLog;
 pub(crate) use pins::{after_stray_pin, before_stray_pin, is_for_a_guard};
 use std::{
+    fs,
+    os::fd::AsRawFd,
     ptr,
     sync::{
-        atomic::{AtomicPtr, Ordering},
-        Mutex, MutexGuard, OnceLock,
+        atomic::{AtomicPtr, AtomicUsize, Ordering},
+        Arc, Mutex, MutexGuard, OnceLock,
     },
 };
 pub(crate) use subscriptions::Subscriptions;
 use table::Table;
-use ummunotify::{Monitor, Result, WatchOptions};
-use ummunotify_stacks::report::Holder;
+use ummunotify::{Monitor, Policy, Result, WatchOptions};
+use ummunotify_stacks::{report::Holder, verdict::Counts};
 
 pub(crate) struct Watcher {
     pub(crate) monitor: Monitor,
     /// Held for every call of the monitor.
     table: Mutex<Table>,
+    summary: Arc<Summary>,
+    /// For a cache's watches, which end with their first change.
     options: WatchOptions,
+    /// For those of checked pins, which stay.
+    lasting_options: WatchOptions,
+    /// How many suspicions have left the queue, and are still being looked into.
+    unjudged: AtomicUsize,
+    policy: Policy,
+    /// For the pins that no verdict counts.
+    uncounted: Counts,
     is_tracing: bool,
     helper: OnceLock<Option<Helper>>,
-    /// The guards of all windows, and of all unknown transports.
+    /// The guards of all windows, and of all checked pins.
     holders: [OnceLock<Option<&'static Guard>>; 2],
 }
 
@@ -48,11 +64,23 @@ static WATCHER: AtomicPtr<Watcher> = AtomicPtr::new(ptr::null_mut());
 
 impl Watcher {
     fn new(monitor: Monitor) -> Self {
-        let (plain, is_tracing) = (WatchOptions::new().once().certain(), trace::is_wanted());
+        let (plain, is_tracing) = (WatchOptions::new(), trace::is_wanted());
         let signals = is_tracing && trace::listen();
-        let options = if signals { plain.signalling() } else { plain.with_cause() };
-        let (table, helper, holders) = Default::default();
-        Self { monitor, table, options, is_tracing, helper, holders }
+        let lasting_options = if signals { plain.signalling() } else { plain.with_cause() };
+        let table = Table::default();
+        Self {
+            monitor,
+            summary: table.checked.summary.clone(),
+            table: table.into(),
+            options: lasting_options.once().certain(),
+            lasting_options,
+            unjudged: 0.into(),
+            policy: Policy::from_environment().unwrap_or_default(),
+            uncounted: Counts::default(),
+            is_tracing,
+            helper: OnceLock::new(),
+            holders: Default::default(),
+        }
     }
 
     fn helper(&self) -> Option<&Helper> {
@@ -73,14 +101,21 @@ impl Watcher {
         self.table().is_ok_and(|table| table.ledgers.iter().any(|it| !it.by_key.is_empty()))
     }
 
-    /// Hears of the last changes. `exit` may have been called from a signal handler, under our lock.
+    /// Hears of the last changes, and waits for other threads to report theirs. `exit` may have been
+    /// called from a signal handler in the middle of our own work, so neither wait is for ever.
     pub(crate) fn finish(&self) {
-        for _ in (0..100).take_while(|_| self.monitor.check_process().is_ok()) {
-            if let Ok(mut table) = self.table.try_lock() {
-                let _ = table.drain(&self.monitor, 0..0);
-                return;
+        let within = |milliseconds, is_ready: &dyn Fn() -> bool| {
+            for _ in 0..milliseconds {
+                if is_ready() {
+                    return true;
+                }
+                std::thread::sleep(std::time::Duration::from_millis(1));
             }
-            std::thread::sleep(std::time::Duration::from_millis(1));
+            false
+        };
+        if self.monitor.check_process().is_ok() && within(100, &|| self.table.try_lock().is_ok()) {
+            self.release_all(|_| true);
+            within(2000, &|| self.unjudged.load(Ordering::SeqCst) == 0);
         }
     }
 
@@ -118,6 +153,16 @@ impl Watcher {
         let mut table = self.table()?;
         table.drain(&self.monitor, 0..0).map(|()| table)
     }
+}
+
+/// Whether the program has opened the device itself, as it has if it uses our cache.
+pub(crate) fn program_has_a_monitor() -> bool {
+    let mut ours = crate::verbs::cache_descriptors();
+    ours.extend(Watcher::get().map(|watcher| watcher.monitor.as_raw_fd()));
+    fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().any(|entry| {
+        fs::read_link(entry.path()).is_ok_and(|it| it.as_os_str() == ummunotify::DEVICE_PATH)
+            && ours.iter().all(|fd| entry.file_name() != *fd.to_string())
+    })
 }
 
 #[cfg(test)]

@@ -1,6 +1,12 @@
 //! Every watch of the process, and the drain that marks them.
 
-use super::{changes::Origin, held::Held, hook_log::Moment, Guard};
+use super::{
+    changes::Origin,
+    checked::{self, Checked},
+    hook_log::Moment,
+    windows::Unreported,
+    Guard,
+};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
@@ -43,7 +49,7 @@ pub(super) struct Watch {
     /// Whether it is in its ledger's `spares`.
     pub(super) is_a_spare: bool,
     pub(super) origin: Option<Box<Origin>>,
-    pub(super) held: Option<Box<Held>>,
+    pub(super) unreported: Option<Box<Unreported>>,
 }
 
 impl Watch {
@@ -71,6 +77,7 @@ pub(super) struct Table {
     pub(super) ledgers: Vec<Ledger>,
     /// The watches of registrations that have pinned nothing so far, by their starts.
     pub(super) dormant: FxHashMap<usize, SmallVec<[Id; 1]>>,
+    pub(super) checked: Checked,
     serial: u32,
 }
 
@@ -105,7 +112,7 @@ impl Table {
             is_a_spare: false,
             is_pinning: false,
             origin: guard.watcher.is_tracing.then(|| Origin::here(range.start)),
-            held: None,
+            unreported: None,
             range,
         });
         if let Some(old) = self.ledger(guard).by_key.insert(key, id) {
@@ -193,14 +200,17 @@ impl Table {
             return Ok(());
         }
         monitor.process(|event| {
+            if checked::is_its_cookie(event.cookie) {
+                return self.checked.mark(&event);
+            }
             let id = Id(event.cookie);
             let Some(watch) = self.get(id) else { return };
             if event.kept && watch.is_held {
                 return;
             }
             watch.is_armed = !event.ended;
-            if watch.guard.holder != Holder::Cache {
-                return self.judge_held(id, &event);
+            if watch.guard.holder == Holder::Window {
+                return self.judge_window(id, &event);
             }
             self.judge(id, &event, &pinned);
             self.fire(id);

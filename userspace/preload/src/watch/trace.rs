@@ -121,11 +121,11 @@ pub(super) fn theirs(frames: impl Iterator<Item = Caller>) -> Vec<Caller> {
 /// Turns addresses into places in files, which `ummunotify report` can look up.
 pub(super) fn locate(callers: &[Caller], build_ids: &mut BuildIds) -> Vec<Frame> {
     let locate = |&caller: &Caller| {
-        let Some(object) = Object::holding(caller) else { return (String::new(), caller as u64) };
+        let Some(object) = Object::holding(caller) else { return ("".into(), caller as u64) };
         let path =
             std::path::absolute(object.path()).unwrap_or_default().to_string_lossy().into_owned();
         build_ids.extend(object.build_id().map(|id| (path.clone(), id)));
-        (path, caller.wrapping_sub(object.base) as u64)
+        (path.into(), caller.wrapping_sub(object.base) as u64)
     };
     callers.iter().map(locate).collect()
 }

@@ -1,12 +1,13 @@
 //! What a line holds. `man ummunotify` describes each field.
 //!
-//! Format 1 had no `format`, and none of the fields that are optional or have a default here.
+//! Format 1 had no `format`, and none of the fields that are optional or have a default here. Format 2
+//! had no `checked` state, and no `device` or `outlived` counts.
 #![allow(missing_docs)]
 
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// One process. The first three fields stay first: by them, a writer knows its own line.
 #[derive(Default, Deserialize, Serialize)]
@@ -54,6 +55,8 @@ pub enum State {
     Watched,
     /// It is off, and ours is under `ibv_reg_mr`.
     Replaced,
+    /// It is code with no cache that we know, whose posts we check.
+    Checked,
     /// It is off, so each transfer pays for a registration.
     Uncached,
     /// It may be on, and we cannot keep it fresh.
@@ -78,6 +81,10 @@ pub struct Cache {
     pub missed: Option<u64>,
     pub missed_unmaps: Option<u64>,
     pub reused: Option<u64>,
+    #[serde(default)]
+    pub device: u64,
+    #[serde(default)]
+    pub outlived: u64,
 }
 
 /// Something that may be stale.
@@ -89,7 +96,7 @@ pub struct Gap {
 }
 
 /// The path of an object, and a return address as that object's file has it.
-pub type Frame = (String, u64);
+pub type Frame = (Arc<str>, u64);
 
 /// A change to registered memory that its transport knew nothing of.
 #[derive(Clone, Deserialize, Serialize)]

@@ -19,6 +19,10 @@ pub struct Counts {
     missed_unmaps: Option<AtomicU64>,
     /// The requests that needed no pin, or `None` if the cache is not ours.
     reused: Option<AtomicU64>,
+    /// Registrations of a GPU's or another device's memory, which we cannot watch.
+    device: AtomicU64,
+    /// Registrations that peers could still use once their memory had been freed and had new pages.
+    outlived: AtomicU64,
 }
 
 impl Counts {
@@ -54,7 +58,19 @@ impl Counts {
             missed: self.missed.as_ref().map(read),
             missed_unmaps: self.missed_unmaps.as_ref().map(read),
             reused: self.reused.as_ref().map(read),
+            device: read(&self.device),
+            outlived: read(&self.outlived),
         }
+    }
+
+    /// Counts a registration of a device's memory.
+    pub fn note_device_memory(&self) {
+        self.device.fetch_add(1, Relaxed);
+    }
+
+    /// Counts a registration that has outlived its memory.
+    pub fn note_outlived(&self) {
+        self.outlived.fetch_add(1, Relaxed);
     }
 
     /// Counts a change to a registration's pages.
@@ -75,9 +91,9 @@ impl Counts {
         self.reused.iter().for_each(|reused| _ = reused.fetch_add(stats.hits, Relaxed));
     }
 
-    /// Whether any registration has been watched.
+    /// Whether any registration has been watched, or left to its owner as a device's.
     pub fn has_watched(&self) -> bool {
-        self.watched.load(Relaxed) > 0
+        self.watched.load(Relaxed) > 0 || self.device.load(Relaxed) > 0
     }
 }
 
@@ -90,9 +106,13 @@ impl fmt::Display for Counts {
         if let Some(reused) = &self.reused {
             write!(f, ", {reused:?} reused")?;
         }
-        match self.refused.load(Relaxed) {
-            0 => Ok(()),
-            refused => write!(f, ", {refused} not kept, since the device would not watch them"),
-        }
+        let rare = [
+            (&self.refused, "not kept, since the device would not watch them"),
+            (&self.device, "of GPU or other device memory, which is its own job to keep fresh"),
+            (&self.outlived, "outlived the memory while peers could still reach its old pages"),
+        ];
+        let mut rare =
+            rare.iter().map(|(count, what)| (count.load(Relaxed), what)).filter(|it| it.0 != 0);
+        rare.try_for_each(|(count, what)| write!(f, ", {count} {what}"))
     }
 }

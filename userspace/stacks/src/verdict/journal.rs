@@ -12,13 +12,14 @@ use super::{
 use crate::{
     environment::{LINE, TALLY},
     report::{name, Line, Record, Verdict, FORMAT},
+    PerProcess,
 };
 use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
     process,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::MutexGuard,
     time::SystemTime,
 };
 
@@ -41,14 +42,8 @@ pub fn now() -> String {
 
 /// A forked child gets one of its own.
 pub(super) fn journal() -> MutexGuard<'static, Journal> {
-    static ALL: boxcar::Vec<(u32, Mutex<Journal>)> = boxcar::Vec::new();
-    let me = process::id();
-    loop {
-        match ALL.iter().find(|(_, (pid, _))| *pid == me) {
-            Some((_, (_, ours))) => return ours.lock().unwrap_or_else(PoisonError::into_inner),
-            None => ALL.push((me, Journal::new().into())),
-        };
-    }
+    static JOURNAL: PerProcess<Journal> = PerProcess::new(Journal::new);
+    JOURNAL.lock()
 }
 
 /// For the launcher: writes the record of a program that is about to start. Returns the value for

@@ -16,7 +16,7 @@ const MOST_LISTED: usize = 64;
 /// How many of those may be for one buffer. The last stands for any more.
 const MOST_OF_A_BUFFER: usize = 4;
 
-/// For how many changes to windows and unknown transports a process prints a line.
+/// For how many changes to windows and checked pins a process prints a line.
 const MOST_LINES: usize = 8;
 
 /// The range of each listed miss that a cache without us would still have. Hooks clear these from
@@ -43,7 +43,20 @@ pub fn are_any_listed() -> bool {
 /// Counts a miss. `complete` is called if it is to be listed, to add what is slow to find out.
 pub fn add(miss: Miss, complete: impl FnOnce(&mut Miss) -> BuildIds) {
     let mut journal = journal();
+    // A post over its pages may have been noticed first.
+    let is_listed = |other: &Miss| is_same_buffer(other, &miss) && other.time == miss.time;
+    if miss.holder == Holder::Transport && journal.record.misses.iter().any(is_listed) {
+        return;
+    }
     let missed = journal.record.missed() + 1;
+    if miss.holder == Holder::Transport && super::is_required() {
+        let miss = list(&mut journal, miss.clone(), complete).unwrap_or(miss);
+        let advice = advice(&journal, &miss);
+        let message =
+            format!("{}. Fresh pages are required, so the job stops. {advice}", news(&miss));
+        journal.job.say_once("stop", &message);
+        super::stop(journal);
+    }
     if let Some(miss) = list(&mut journal, miss, complete) {
         journal.save();
         announce(&journal, &miss);
@@ -87,21 +100,23 @@ fn advice(journal: &Journal, miss: &Miss) -> String {
     }
 }
 
-fn announce(journal: &Journal, miss: &Miss) {
+fn news(miss: &Miss) -> String {
     let name = &miss.name;
-    let (most, news) = match miss.holder {
-        Holder::Cache => (1, format!("{name} missed a change, and we caught it: {miss}")),
-        Holder::Window => (
-            MOST_LINES,
-            format!("NOT protected: {miss} inside a live window, so peers may reach its old pages"),
-        ),
-        Holder::Transport => (
-            MOST_LINES,
+    match miss.holder {
+        Holder::Cache => format!("{name} missed a change, and we caught it: {miss}"),
+        Holder::Window => {
+            format!("NOT protected: {miss} inside a live window, so peers may reach its old pages")
+        }
+        Holder::Transport => {
             format!(
                 "NOT protected: {miss} while {name} had it registered, and it has the old pages"
-            ),
-        ),
-    };
+            )
+        }
+    }
+}
+
+fn announce(journal: &Journal, miss: &Miss) {
+    let (most, news) = (if miss.holder == Holder::Cache { 1 } else { MOST_LINES }, news(miss));
     let count = journal.record.misses.iter().filter(|other| other.holder == miss.holder).count();
     if count <= most && !journal.job.is_quiet {
         let topic = format!("{:?} {count} {}", miss.holder, journal.record.program);

@@ -36,6 +36,7 @@ impl fmt::Display for Finding {
         match self.state {
             State::Watched => write!(f, "{name} is watched ({counts})"),
             State::Replaced => write!(f, "{name} is replaced ({counts}), since {reason}"),
+            State::Checked => write!(f, "{name} is checked ({counts})"),
             State::Uncached => write!(f, "safe, but slower: {name} is uncached: {reason}"),
             State::Unknown => write!(f, "NOT protected: {name} is unknown: {reason}"),
         }
@@ -60,8 +61,12 @@ fn known(name: &str, state: State) -> Option<&'static Finding> {
 }
 
 fn record(name: &str, state: State, reason: Option<&str>, counts: Counts) -> &'static Finding {
-    let (name, reason, counts) = (name.into(), reason.map(Into::into), Box::leak(counts.into()));
     let mut journal = journal();
+    // Another thread may have got the lock first.
+    if let Some(finding) = known(name, state) {
+        return finding;
+    }
+    let (name, reason, counts) = (name.into(), reason.map(Into::into), Box::leak(counts.into()));
     if !has_findings() {
         journal.job.note_findings();
     }
@@ -80,6 +85,13 @@ pub fn watched(name: &str, counts: Counts) -> &'static Counts {
 pub fn replaced(name: &str, reason: &str) -> &'static Counts {
     let new = || record(name, State::Replaced, Some(reason), Counts::of_our_cache());
     known(name, State::Replaced).unwrap_or_else(new).counts
+}
+
+/// Reports code that holds registrations and has no cache that we know.
+pub fn checked(name: &str) -> &'static Counts {
+    known(name, State::Checked)
+        .unwrap_or_else(|| record(name, State::Checked, None, Counts::default()))
+        .counts
 }
 
 /// Whether [`replaced`] has been told of `name`.
@@ -104,7 +116,7 @@ fn announce(name: &str, state: State, reason: &str) {
     // Caches that are slow for one reason need only one line.
     let is_news = findings().all(|old| old.state != state || old.reason.as_deref() != Some(reason));
     let (finding, journal) = (record(name, state, Some(reason), Counts::default()), journal());
-    if matches!(Policy::from_environment(), Ok(Policy::Required)) {
+    if is_required() {
         let message = format!("{finding}. A fresh cache is required, so the job stops");
         journal.job.say_once("stop", &message);
         stop(journal);
@@ -112,6 +124,10 @@ fn announce(name: &str, state: State, reason: &str) {
     if !journal.job.is_quiet && (is_news || state == State::Unknown) {
         journal.job.say_once(&finding.to_string(), &finding.to_string());
     }
+}
+
+fn is_required() -> bool {
+    matches!(Policy::from_environment(), Ok(Policy::Required))
 }
 
 fn stop(mut journal: MutexGuard<'_, Journal>) -> ! {

@@ -145,6 +145,11 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         self.core.fork.check().map(stats).unwrap_or_default()
     }
 
+    /// How many more bytes it could keep without evicting. It is 0 in a forked child.
+    pub fn spare_bytes(&self) -> usize {
+        self.core.fork.check().map_or(0, |()| self.core.ledger().spare_bytes())
+    }
+
     /// The backend.
     pub fn backend(&self) -> &B {
         self.core.backend()

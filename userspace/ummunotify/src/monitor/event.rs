@@ -90,6 +90,12 @@ impl Event {
         }
     }
 
+    /// Whether it has a [`cause`](Self::cause) at all. A call that only splits a mapping nearby gives none.
+    #[inline]
+    pub fn has_cause(&self) -> bool {
+        (self.flags >> uapi::EVENT_CAUSE_SHIFT) & uapi::EVENT_CAUSE_MASK != 0
+    }
+
     /// The id of the thread that a [`signalling`](crate::WatchOptions::signalling) watch signalled.
     pub fn thread(&self) -> Option<u32> {
         Some(self.flags >> uapi::EVENT_THREAD_SHIFT).filter(|&thread| thread != 0)

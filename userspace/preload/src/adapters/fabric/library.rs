@@ -85,8 +85,8 @@ impl Libfabric {
             get(c"mr_cache_monitor", (&raw mut monitor).cast::<*const c_char>().cast());
         });
         // SAFETY: It is our string, or one of libfabric's.
-        let monitor = unsafe { CStr::from_ptr(monitor) }.to_bytes().trim_ascii();
-        let is_disabled = monitor.eq_ignore_ascii_case(b"disabled");
+        let monitor = unsafe { CStr::from_ptr(monitor) };
+        let is_disabled = ummunotify_stacks::libfabric_monitor_is_off(monitor.to_bytes());
         (count == 0)
             .then_some("FI_MR_CACHE_MAX_COUNT")
             .or(is_disabled.then_some("FI_MR_CACHE_MONITOR"))

@@ -180,6 +180,10 @@ impl<P: Payload> Ledger<P> {
         }
     }
 
+    pub(crate) fn spare_bytes(&self) -> usize {
+        self.limits.bytes().saturating_sub(self.bytes + self.siblings_bytes())
+    }
+
     /// Evicts until the claimed entry of `len` bytes fits the limits, and returns whether it does.
     /// From then on, a change to its memory dooms it.
     #[inline]
