@@ -54,7 +54,8 @@ fn each_allocation_fails_in_turn() {
         assert!(failures >= 4, "the table, the page, the watcher and the file: {failures}");
         drop(fd);
 
-        // A new file for each turn, so that each reaches the same allocations.
+        // A new file for each turn, so that each reaches the same allocations. The old one closes
+        // first, or the new one would share its notifier.
         for (cookie, allocations) in [(0, 2), (BLOCK, 1)] {
             let prepare = || {
                 let dev = Dev::open();
@@ -62,9 +63,9 @@ fn each_allocation_fails_in_turn() {
                 discard(memory.page(0));
                 dev
             };
-            let dev = RefCell::new(prepare());
+            let dev = RefCell::new(Some(prepare()));
             let check = |registered: bool| {
-                let mut dev = dev.borrow_mut();
+                let (place, dev) = (&dev, dev.take().unwrap());
                 assert_eq!(dev.info("regions"), cookie + u64::from(registered));
                 assert_eq!(dev.cookies(), Vec::from_iter(0..cookie));
                 if !registered {
@@ -72,10 +73,11 @@ fn each_allocation_fails_in_turn() {
                 }
                 discard(memory.page(1));
                 assert_eq!(dev.cookies(), [cookie]);
-                *dev = prepare();
+                drop(dev);
+                place.replace(Some(prepare()));
             };
-            let ((), failures, _) =
-                failing_each(|| dev.borrow().register(memory.page(1), cookie), check);
+            let register = || dev.borrow().as_ref().unwrap().register(memory.page(1), cookie);
+            let ((), failures, _) = failing_each(register, check);
             assert!(
                 failures >= allocations,
                 "a block of nodes, and at first the notifier: {failures}"
