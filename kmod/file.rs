@@ -144,10 +144,10 @@ impl OpenFile {
     fn add_under_mutex(&self, raw: RegisterIoctl, old_cookie: Option<u64>) -> Result {
         let caller = self.caller()?;
         let request = Request::new(&caller, &raw, old_cookie);
-        let wait = self
-            .owner
-            .lock()?
-            .register(&caller, &request, &self.needs_mutex)?;
+        if self.needs_mutex.get() {
+            Watcher::subscribe(&self.watcher, &caller)?;
+        }
+        let wait = self.owner.lock()?.register(&request, &self.needs_mutex)?;
         self.watcher.wait(wait)
     }
 

@@ -130,14 +130,13 @@ impl Owner {
         Ok(())
     }
 
+    /// The watcher must have subscribed.
     pub(crate) fn register(
         &mut self,
-        caller: &Caller<'_>,
         request: &Request,
         needs_mutex: &NeedsMutex,
     ) -> Result<PendingWait> {
         if !self.has_registered {
-            Watcher::subscribe(&self.watcher, caller)?;
             let mut state = self.watcher.lock();
             state.regions.activate(self.id, self.watcher.limits())?;
             state.regions.file(self.id)?.data().are_features_fixed = true;

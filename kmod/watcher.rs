@@ -44,7 +44,7 @@ pub(crate) struct State {
 
 pub(crate) struct Watcher {
     state: SpinLock<State>,
-    /// Held by the file that is making the subscription.
+    /// Held by the file that is making the subscription, and never together with a file's mutex.
     subscribing: Mutex<()>,
     pub(crate) solo: Solo,
     /// Woken when an invalidation ends.
