@@ -66,7 +66,7 @@ struct Place {
 }
 
 /// A position in the order of starts, then of scrambled keys, and then of groups.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(crate) struct Rank {
     start: usize,
     key: u64,
@@ -87,8 +87,17 @@ impl Rank {
     pub(super) unsafe fn of(node: Top) -> Self {
         // SAFETY: A node is `repr(C)`, and has its group just after its interval.
         let (interval, group) = unsafe { (read(node), node.add(1).cast::<GroupId>().read()) };
-        let (start, key) = (interval.start, path_of(interval.key));
+        // Many groups may use one key, and their paths should part early all the same.
+        let key = path_of(interval.key ^ (u64::from(group) << 40));
+        let start = interval.start;
         Self { start, key, group }
+    }
+
+    /// A derived `Ord` would take three times the instructions.
+    #[inline]
+    fn is_below(self, other: Self) -> bool {
+        let wide = |rank: Self| ((rank.start as u128) << 64) | u128::from(rank.key);
+        wide(self) < wide(other) || wide(self) == wide(other) && self.group < other.group
     }
 
     /// The turns that lead to it among equal starts, from the highest bit down.
@@ -301,19 +310,25 @@ impl Tree {
         // SAFETY: These are our links, and `self` is borrowed. We follow only those of an interval
         // that reaches the span, which `EMPTY` never does.
         let read = |top| unsafe { read(top) };
-        let mut best: Option<(Rank, Top)> = None;
+        // SAFETY: As above, it is not `EMPTY`.
+        let rank_of = |top| unsafe { Rank::of(top) };
+        let (mut greatest, mut best) = (Rank::first_at(0), None);
         let mut consider = |top| {
-            // SAFETY: As above, it is not `EMPTY`.
-            let rank = unsafe { Rank::of(top) };
-            if rank < bound && best.is_none_or(|(greatest, _)| rank > greatest) {
-                best = Some((rank, top));
+            if !rank_of(top).is_below(greatest) {
+                (greatest, best) = (rank_of(top), Some(top));
             }
         };
         // Follow the path to `bound`, and keep the last subtree that lies to its left.
         let (mut top, mut earlier, mut path) = (self.root, EMPTY.into(), bound.path());
         while read(top).reaches(span) {
-            consider(top);
             let place = &read(top).place;
+            if place.bit == 0 && place.split < bound.start {
+                earlier = top;
+                break;
+            }
+            if rank_of(top).is_below(bound) {
+                consider(top);
+            }
             let is_right = match place.bit {
                 0 if bound.start == place.split => turns_right(&mut path),
                 _ => bound.start >= place.split,
@@ -324,6 +339,7 @@ impl Tree {
                 earlier = left;
             }
         }
+        // All of that subtree is below `bound`.
         while read(earlier).reaches(span) {
             consider(earlier);
             let [left, right] = read(earlier).place.children;
@@ -333,7 +349,7 @@ impl Tree {
                 left
             };
         }
-        best.map(|(_, top)| top)
+        best
     }
 }
 

@@ -153,10 +153,11 @@ pub fn unmap_and_remap() {
     }
 }
 
-/// How long a process takes to die with as many subscribed files as it may have.
+/// How long a process takes to die with as many subscribed files as it may have. Its exit also
+/// sleeps for a grace period of some ticks, so a figure is the least of nine.
 pub fn many_files() {
     table("Killing a process (instructions)", &["files, each with a region", "until it is reaped"]);
-    for count in [0, Dev::open().info("max-files")] {
+    let kill = |count: u64| {
         let ready = Mapping::new(Kind::Memfd, page_size());
         let child = fork(|| {
             system::allow_descriptors(2 * count + 64);
@@ -167,6 +168,9 @@ pub fn many_files() {
         });
         vm_tests::eventually("the files are open", || load(ready.start) == 1);
         let mut child = Some(child);
-        println!("| {count} | {:.0} |", cost(1, || child.take().map_or((), Child::kill)));
+        cost(1, || child.take().map_or((), Child::kill))
+    };
+    for count in [0, Dev::open().info("max-files")] {
+        println!("| {count} | {:.0} |", (0..9).map(|_| kill(count)).fold(f64::MAX, f64::min));
     }
 }
