@@ -67,7 +67,7 @@ impl Settings {
             most_pages: 4096,
             // A split at each end of a buffer.
             free_pages: 1100,
-            budget: 2048,
+            budget: 1536,
             searches: 16,
         }
     }

@@ -109,11 +109,11 @@ impl Watcher {
             let mut state = self.lock();
             let regions = &mut state.regions;
             for _ in 0..self.limits().searches {
-                let any = regions
-                    .forest
-                    .group(id)
-                    .and_then(|mut it| Some(it.any()?.key()));
-                any.map(|cookie| regions.remove(id, cookie));
+                let file = regions.forest.group(id);
+                let Some(cookie) = file.and_then(|mut it| Some(it.any()?.key())) else {
+                    break;
+                };
+                regions.remove(id, cookie);
             }
             if let Some(file) = regions.forest.take_group(id) {
                 drop(state);

@@ -2,14 +2,11 @@
 
 //! The page that shows a file's counter, and those who wait for it to move.
 
-use super::sync::{pinned, WaitQueue};
+use super::sync::WaitQueue;
 use crate::sys::{Error, Result, Sleep};
-use core::{pin::Pin, ptr};
+use core::ptr;
 use kernel::{
-    alloc::{
-        flags::{GFP_KERNEL_ACCOUNT, __GFP_ZERO},
-        KBox,
-    },
+    alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_ZERO},
     bindings,
     ffi::c_int,
     page::Page,
@@ -23,12 +20,12 @@ use kernel::{
 ///
 /// - `counter` is the address of `page`, which the kernel writes only with atomic stores, and
 ///   userspace cannot write.
-/// - `fasync` is a list head that only `fasync_helper` changes.
+/// - `fasync` is a list head that only `fasync_helper` changes. Nothing points back to it.
 pub(crate) struct CounterPage {
     pub(super) page: Page,
     counter: *mut u64,
     pub(super) readers: WaitQueue,
-    pub(super) fasync: Pin<KBox<Opaque<*mut bindings::fasync_struct>>>,
+    pub(super) fasync: Opaque<*mut bindings::fasync_struct>,
 }
 
 // SAFETY: Neither the page nor the fasync list belongs to a thread.
@@ -46,7 +43,7 @@ impl CounterPage {
             counter: unsafe { bindings::kmap_local_page(page.as_ptr()) }.cast(),
             page,
             readers: WaitQueue::new()?,
-            fasync: pinned(Opaque::new(ptr::null_mut()))?,
+            fasync: Opaque::new(ptr::null_mut()),
         })
     }
 

@@ -23,7 +23,7 @@ use pin_init::PinInit;
 
 pub(crate) use kernel::sync::SpinLockGuard as SpinGuard;
 
-pub(super) fn pinned<T>(init: impl PinInit<T>) -> Result<Pin<KBox<T>>> {
+fn pinned<T>(init: impl PinInit<T>) -> Result<Pin<KBox<T>>> {
     KBox::pin_init(init, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
 }
 
