@@ -13,12 +13,15 @@ const SEARCHES: usize = 16;
 /// The inverse of the multiplier by which the module turns a cookie into a path in its trees.
 const UNSCRAMBLE: u64 = 0xf1de_83e1_9937_733d;
 
-/// Discards the range twice, and then unmaps it.
+/// Discards the range twice, and then unmaps it. Each call finds the budget renewed.
 fn invalidations(range: &Range<usize>) -> [f64; 3] {
     let flags = ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
     let unmap = || map(range.clone(), libc::PROT_NONE, flags, None).map(drop).unwrap();
     let discard = || discard(range.clone());
-    [cost(1, discard), cost(1, discard), cost(1, unmap)]
+    [&discard as &dyn Fn(), &discard, &unmap].map(|call| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        cost(1, call)
+    })
 }
 
 /// Each figure is a whole system call less the same with no region, and so bounds the hold within.
