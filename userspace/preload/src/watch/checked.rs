@@ -61,6 +61,7 @@ pub(super) struct Pin {
     pub(super) origin: Option<Box<Origin>>,
     /// Its first change that was proved. Each pin is reported once.
     pub(super) miss: OnceLock<Miss>,
+    /// Only `--keep-caches` lets a process go on after that.
     pub(super) is_use_reported: AtomicBool,
 }
 
@@ -77,8 +78,8 @@ pub(super) struct Entry {
     events: u64,
     /// The pages that have had an event since they were last found intact.
     suspects: RangeSet<usize>,
-    /// The pages that the program may have freed, or that have been reported. A program may well free
-    /// memory first and release its registration later.
+    /// The pages that the program may have freed. It may well free memory first, and
+    /// release its registration later.
     pub(super) released: RangeSet<usize>,
     /// Whether the program may reach its pages through other addresses now.
     has_moved: bool,

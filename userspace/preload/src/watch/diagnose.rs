@@ -34,8 +34,10 @@ fn is_known(id: u32) -> bool {
 }
 
 impl Pin {
+    /// An event's pages lie outside a range that was given with a tagged pointer.
     fn id_of(&self, page: usize) -> u32 {
-        self.ids[page - pages(&self.registration.range).start]
+        let at = page.wrapping_sub(pages(&self.registration.range).start);
+        self.ids.get(at).copied().unwrap_or(Monitor::UNKNOWN_PAGE)
     }
 }
 
@@ -171,9 +173,14 @@ impl Watcher {
 
     #[cold]
     fn judge_post(&self, suspicion: &Suspicion) {
-        if self.has_changed(suspicion) && !suspicion.pin.is_use_reported.swap(true, Relaxed) {
+        if !self.has_changed(suspicion) {
+            return;
+        }
+        // While one thread is stopping the process, no other may post those pages.
+        let stops = !host::keeps_caches();
+        if stops || !suspicion.pin.is_use_reported.swap(true, Relaxed) {
             let (miss, complete) = suspicion.miss();
-            misses::note_use(miss, complete, !host::keeps_caches());
+            misses::note_use(miss, complete, stops);
         }
     }
 
