@@ -4,10 +4,10 @@
 
 use crate::{
     deferred::ScanNumber,
-    forest::{Block, Trimmed},
+    forest::{Block, Trimmed, BLOCK_NODES},
     frames::{Comparison, Outcome},
     quota::Charge,
-    region::{Inval, Region},
+    region::Inval,
     regions::{ComparisonId, FileId},
     request::Request,
     sys::{self, user::Writer, Arc, Caller, CounterPage, Error, Key, Result},
@@ -156,7 +156,7 @@ impl Owner {
     #[cold]
     fn grow(&mut self) -> Result {
         let block = Block::new()?;
-        self.charge.raise(Block::<Region>::LEN)?;
+        self.charge.raise(BLOCK_NODES)?;
         self.watcher.lock().regions.file(self.id)?.grow(block);
         Ok(())
     }
@@ -169,7 +169,7 @@ impl Owner {
             let trimmed = state.regions.file(self.id).map(|mut file| file.trim());
             drop(state);
             match trimmed {
-                Ok(Trimmed::Freed(_block)) => self.charge.lower(Block::<Region>::LEN),
+                Ok(Trimmed::Freed(_block)) => self.charge.lower(BLOCK_NODES),
                 Ok(Trimmed::More) => {}
                 Ok(Trimmed::All) | Err(_) => return,
             }

@@ -23,7 +23,7 @@ use crate::{
 use core::ptr::NonNull;
 use list::List;
 use overlaps::Batch;
-pub(crate) use pool::{Block, Trimmed};
+pub(crate) use pool::{Block, Trimmed, BLOCK_NODES};
 pub(crate) use table::Table;
 pub(crate) use tree::Rank;
 use tree::{Interval, Scratch, Tree};

@@ -4,28 +4,33 @@
 //! allocator. Once most nodes are unused, *trimming* finds the blocks that can go.
 
 use super::{Link, Node};
-use crate::sys::{boxed, defaults, reschedule, Box, Result, Slice};
+use crate::sys::{boxed_in_place, reschedule, Box, Result};
 use core::{cell::UnsafeCell, ptr::NonNull};
 
-/// The size of one allocation of nodes.
-const BLOCK_BYTES: usize = 4096;
+/// How many nodes a block has. They fill 4 KiB.
+pub(crate) const BLOCK_NODES: usize = 36;
 
 /// Room for some nodes.
 pub(crate) struct Block<T>(Box<Chained<T>>);
 
 struct Chained<T> {
     /// The trees point to some of them, so nothing may borrow them all mutably.
-    nodes: Slice<UnsafeCell<Node<T>>>,
+    nodes: [UnsafeCell<Node<T>>; BLOCK_NODES],
     older: Option<Block<T>>,
 }
 
 impl<T: Default> Block<T> {
-    /// How many nodes it has.
-    pub(crate) const LEN: usize = BLOCK_BYTES / size_of::<Node<T>>();
-
     pub(crate) fn new() -> Result<Self> {
-        let nodes = defaults(Self::LEN)?;
-        boxed(Chained { nodes, older: None }).map(Self)
+        const { assert!(size_of::<Chained<T>>() <= 4096) };
+        // SAFETY: It writes every field. A block is too large to be made on the stack.
+        let block = unsafe {
+            boxed_in_place(|place: *mut Chained<T>| {
+                let nodes = (&raw mut (*place).nodes).cast::<Node<T>>();
+                (0..BLOCK_NODES).for_each(|at| nodes.add(at).write(Node::default()));
+                (&raw mut (*place).older).write(None);
+            })
+        };
+        block.map(Self)
     }
 }
 
@@ -81,7 +86,7 @@ impl<T> Pool<T> {
 
     pub(super) fn add(&mut self, block: Block<T>) {
         self.len = self.len.wrapping_add(1);
-        self.plan_trim(block.0.nodes.len().wrapping_mul(self.len));
+        self.plan_trim(BLOCK_NODES.wrapping_mul(self.len));
         self.keep(block, |_| true);
     }
 

@@ -25,9 +25,9 @@ mod opened;
 pub(crate) mod user;
 
 pub(crate) use backend::{
-    boxed, copies_protected_pins, current_user, defaults, is_being_killed, page_size, pud_size,
-    reschedule, shared, AddressSpace, Arc, Box, Caller, CounterPage, Mutex, Slice, SpinGuard,
-    SpinLock, Subscription, WaitQueue,
+    boxed, boxed_in_place, copies_protected_pins, current_user, defaults, is_being_killed,
+    page_size, pud_size, reschedule, shared, AddressSpace, Arc, Box, Caller, CounterPage, Mutex,
+    Slice, SpinGuard, SpinLock, Subscription, WaitQueue,
 };
 use backend::{copy_in, copy_out};
 pub(crate) use error::{Error, Result};

@@ -2,7 +2,7 @@
 
 //! What a kernel's `struct file` points to.
 
-use super::{boxed, shared, Arc, Box, CounterPage, Result};
+use super::{boxed, Arc, Box, CounterPage, Result};
 use crate::{file::OpenFile, quota::Quotas};
 
 /// It lives from `open` until `release`.
@@ -19,7 +19,7 @@ impl Opened {
         fn thread_safe<T: Send + Sync>(value: T) -> T {
             value
         }
-        let counter = shared(CounterPage::new()?)?;
+        let counter = CounterPage::new()?;
         let file = OpenFile::open(quotas, counter.clone(), is_read_only)?;
         boxed(thread_safe(Self { file, counter }))
     }

@@ -44,6 +44,13 @@ pub(crate) fn subscribers() -> usize {
     SUBSCRIBERS.with_borrow(Vec::len)
 }
 
+pub(crate) unsafe fn boxed_in_place<T>(fill: impl FnOnce(*mut T)) -> Result<Box<T>> {
+    let mut room = Box::<T>::new_uninit();
+    fill(room.as_mut_ptr());
+    // SAFETY: Our caller promises that `fill` has initialised it.
+    Ok(unsafe { room.assume_init() })
+}
+
 pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
     Ok(Box::new(value))
 }

@@ -2,7 +2,7 @@
 
 //! The page that shows a file's counter, and those who wait for it to move.
 
-use super::{ffi, WaitQueue};
+use super::{ffi, shared, Arc, WaitQueue};
 use crate::sys::{Error, Result, Sleep};
 use core::{
     ptr::NonNull,
@@ -24,11 +24,11 @@ unsafe impl Send for CounterPage {}
 unsafe impl Sync for CounterPage {}
 
 impl CounterPage {
-    pub(in crate::sys) fn new() -> Result<Self> {
+    pub(in crate::sys) fn new() -> Result<Arc<Self>> {
         let readers = WaitQueue::new()?;
         // SAFETY: `readers` is a field, so it is freed after our destructor has freed the page.
         let raw = unsafe { ffi::umn_counter_page_new(readers.raw()) }.ok_or(Error::ENOMEM)?;
-        Ok(Self {
+        shared(Self {
             raw,
             // SAFETY: The counter is alive.
             counter: unsafe { ffi::umn_counter_page_words(raw) }.cast(),

@@ -57,9 +57,16 @@ unsafe impl<T: ?Sized + Send> Send for Box<T> {}
 unsafe impl<T: ?Sized + Sync> Sync for Box<T> {}
 
 pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
+    // SAFETY: It gets aligned room for one `T`, and fills that.
+    unsafe { boxed_in_place(|place: *mut T| place.write(value)) }
+}
+
+/// # Safety
+///
+/// `fill` must initialise the value.
+pub(crate) unsafe fn boxed_in_place<T>(fill: impl FnOnce(*mut T)) -> Result<Box<T>> {
     let memory = allocate::<T>(1)?;
-    // SAFETY: There is aligned room for one `T`.
-    unsafe { memory.write(value) };
+    fill(memory.as_ptr());
     Ok(Box(Allocation(memory)))
 }
 

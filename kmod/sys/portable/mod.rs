@@ -22,7 +22,7 @@ mod sync;
 
 pub(crate) use counter_page::CounterPage;
 pub(crate) use ffi::{umn_copy_in as copy_in, umn_copy_out as copy_out};
-pub(crate) use heap::{boxed, defaults, shared, Arc, Box, Slice};
+pub(crate) use heap::{boxed, boxed_in_place, defaults, shared, Arc, Box, Slice};
 pub(crate) use notifier::{AddressSpace, Caller, Subscription};
 pub(crate) use sync::{Mutex, SpinGuard, SpinLock, WaitQueue};
 

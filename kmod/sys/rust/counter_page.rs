@@ -2,17 +2,19 @@
 
 //! The page that shows a file's counter, and those who wait for it to move.
 
-use super::sync::WaitQueue;
+use super::{sync::Waiters, Arc};
 use crate::sys::{Error, Result, Sleep};
 use core::ptr;
 use kernel::{
     alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_ZERO},
     bindings,
     ffi::c_int,
+    init::InPlaceInit,
     page::Page,
     sync::atomic::{Atomic, Release},
     types::Opaque,
 };
+use pin_init::{pin_data, pin_init};
 
 /// The page that shows the counter, and those who wait in `read`, in `poll` or for SIGIO.
 ///
@@ -21,10 +23,12 @@ use kernel::{
 /// - `counter` is the address of `page`, which the kernel writes only with atomic stores, and
 ///   userspace cannot write.
 /// - `fasync` is a list head that only `fasync_helper` changes. Nothing points back to it.
+#[pin_data]
 pub(crate) struct CounterPage {
     pub(super) page: Page,
     counter: *mut u64,
-    pub(super) readers: WaitQueue,
+    #[pin]
+    pub(super) readers: Waiters,
     pub(super) fasync: Opaque<*mut bindings::fasync_struct>,
 }
 
@@ -36,15 +40,17 @@ unsafe impl Sync for CounterPage {}
 kernel::static_assert!(!cfg!(CONFIG_HIGHMEM));
 
 impl CounterPage {
-    pub(in crate::sys) fn new() -> Result<Self> {
+    pub(in crate::sys) fn new() -> Result<Arc<Self>> {
         let page = Page::alloc_page(GFP_KERNEL_ACCOUNT | __GFP_ZERO).or(Err(Error::ENOMEM))?;
-        Ok(Self {
-            // SAFETY: We own the page. Without high memory, this only computes its lasting address.
-            counter: unsafe { bindings::kmap_local_page(page.as_ptr()) }.cast(),
+        // SAFETY: We own the page. Without high memory, this only computes its lasting address.
+        let counter = unsafe { bindings::kmap_local_page(page.as_ptr()) }.cast();
+        let init = pin_init!(Self {
             page,
-            readers: WaitQueue::new()?,
+            counter,
+            readers <- Waiters::new(),
             fasync: Opaque::new(ptr::null_mut()),
-        })
+        });
+        Arc::pin_init(init, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
     }
 
     /// Stores the counter, with release ordering.

@@ -46,6 +46,18 @@ pub(crate) fn boxed<T>(value: T) -> Result<Box<T>> {
     Box::new(value, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
 }
 
+/// For a value that is too large for the stack.
+///
+/// # Safety
+///
+/// `fill` must initialise the value.
+pub(crate) unsafe fn boxed_in_place<T>(fill: impl FnOnce(*mut T)) -> Result<Box<T>> {
+    let mut room = Box::<T>::new_uninit(GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))?;
+    fill(room.as_mut_ptr());
+    // SAFETY: Our caller promises that `fill` has initialised it.
+    Ok(unsafe { room.assume_init() })
+}
+
 pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
     Arc::new(value, GFP_KERNEL_ACCOUNT).or(Err(Error::ENOMEM))
 }

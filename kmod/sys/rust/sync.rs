@@ -19,7 +19,7 @@ use kernel::{
     task::{TASK_INTERRUPTIBLE, TASK_NORMAL},
     types::Opaque,
 };
-use pin_init::PinInit;
+use pin_init::{pin_data, pin_init, PinInit};
 
 pub(crate) use kernel::sync::SpinLockGuard as SpinGuard;
 
@@ -113,26 +113,48 @@ impl<T> DerefMut for Guard<'_, T> {
     }
 }
 
+/// A wait queue in an allocation of its own.
+pub(crate) struct WaitQueue(Pin<KBox<Waiters>>);
+
+impl WaitQueue {
+    pub(crate) fn new() -> Result<Self> {
+        pinned(Waiters::new()).map(Self)
+    }
+}
+
+impl Deref for WaitQueue {
+    type Target = Waiters;
+
+    fn deref(&self) -> &Waiters {
+        &self.0
+    }
+}
+
 /// A C wait queue.
 ///
 /// # Invariants
 ///
 /// The head is initialised.
-pub(crate) struct WaitQueue(Pin<KBox<Opaque<bindings::wait_queue_head>>>);
+#[pin_data]
+pub(crate) struct Waiters {
+    #[pin]
+    head: Opaque<bindings::wait_queue_head>,
+}
 
 // SAFETY: A wait queue belongs to no thread.
-unsafe impl Send for WaitQueue {}
+unsafe impl Send for Waiters {}
 // SAFETY: A wait queue has its own lock.
-unsafe impl Sync for WaitQueue {}
+unsafe impl Sync for Waiters {}
 
-impl WaitQueue {
-    pub(crate) fn new() -> Result<Self> {
+impl Waiters {
+    pub(super) fn new() -> impl PinInit<Self> {
         let (name, key) = (c"ummunotify", kernel::static_lock_class!());
-        // SAFETY: `slot` is valid for writes, and `name` and `key` live for ever.
-        let head = Opaque::ffi_init(|slot| unsafe {
-            bindings::__init_waitqueue_head(slot, name.as_char_ptr(), key.as_ptr())
-        });
-        pinned(head).map(Self)
+        pin_init!(Self {
+            // SAFETY: `slot` is valid for writes, and `name` and `key` live for ever.
+            head <- Opaque::ffi_init(move |slot| unsafe {
+                bindings::__init_waitqueue_head(slot, name.as_char_ptr(), key.as_ptr())
+            }),
+        })
     }
 
     /// Sleeps until `done` returns true. `done` must not sleep.
@@ -175,6 +197,6 @@ impl WaitQueue {
     }
 
     pub(super) fn raw(&self) -> *mut bindings::wait_queue_head {
-        self.0.get()
+        self.head.get()
     }
 }
