@@ -118,8 +118,8 @@ impl<T: ?Sized> Drop for Box<T> {
 
 /// # Invariants
 ///
-/// The pointer came from [`Box::into_raw`], and the count is the number of `Arc`s that hold it.
-pub(crate) struct Arc<T>(*mut (AtomicUsize, T));
+/// The pointer came from a [`Box`], and the count is the number of `Arc`s that hold it.
+pub(crate) struct Arc<T>(NonNull<(AtomicUsize, T)>);
 
 // SAFETY: Any holder can reach the `T`, and the last one drops it.
 unsafe impl<T: Send + Sync> Send for Arc<T> {}
@@ -127,14 +127,14 @@ unsafe impl<T: Send + Sync> Send for Arc<T> {}
 unsafe impl<T: Send + Sync> Sync for Arc<T> {}
 
 pub(crate) fn shared<T>(value: T) -> Result<Arc<T>> {
-    boxed((AtomicUsize::new(1), value)).map(|inner| Arc(Box::into_raw(inner)))
+    boxed((AtomicUsize::new(1), value)).map(|inner| Arc(ManuallyDrop::new(inner).0.get()))
 }
 
 impl<T> Arc<T> {
     /// Gives up this reference, as a pointer to the value.
     pub(super) fn into_raw(this: Self) -> *const T {
         // SAFETY: The pair is alive, by the type invariant.
-        unsafe { &raw const (*ManuallyDrop::new(this).0).1 }
+        unsafe { &raw const (*ManuallyDrop::new(this).0.as_ptr()).1 }
     }
 
     /// # Safety
@@ -142,13 +142,14 @@ impl<T> Arc<T> {
     /// `raw` must come from [`Self::into_raw`], and must not be used again.
     pub(super) unsafe fn from_raw(raw: *const T) -> Self {
         // SAFETY: It points to that field of a pair.
-        let pair = unsafe { raw.byte_sub(offset_of!((AtomicUsize, T), 1)) };
-        Self(pair.cast_mut().cast())
+        let value = unsafe { NonNull::new_unchecked(raw.cast_mut()) };
+        // SAFETY: As above.
+        Self(unsafe { value.byte_sub(offset_of!((AtomicUsize, T), 1)) }.cast())
     }
 
     fn inner(&self) -> &(AtomicUsize, T) {
         // SAFETY: Our share of the count keeps it alive, by the type invariant.
-        unsafe { &*self.0 }
+        unsafe { self.0.as_ref() }
     }
 }
 
@@ -172,8 +173,8 @@ impl<T> Drop for Arc<T> {
     fn drop(&mut self) {
         if self.inner().0.fetch_sub(1, Ordering::Release) == 1 {
             fence(Ordering::Acquire);
-            // SAFETY: It came from `Box::into_raw`, and we were its last holder.
-            drop(unsafe { Box::from_raw(self.0) });
+            // SAFETY: It came from a box, and we were its last holder.
+            drop(unsafe { Box::from_raw(self.0.as_ptr()) });
         }
     }
 }
