@@ -7,7 +7,7 @@ override RUN := $(value RUN)
 export RUN
 
 HARNESS_TASKS := demo vm test test-all lint test-host test-vm soak soak-model bench deb test-install \
-	test-cluster test-crates test-orderings test-rpm dist rpm header
+	test-cluster test-outside test-crates test-orderings test-rpm dist rpm header
 USERSPACE_TASKS := libs slurm install install-slurm uninstall
 
 .PHONY: modules modules_install clean help install-node rust-analyzer
@@ -56,7 +56,8 @@ On this machine
 In a Debian 13 root and a VM, which the first use sets up (needs root or sudo)
   make demo              Show a stale cache, and ours
   make test              Run lint, test-host, and the quick VM tests on both builds
-  make test-all          The same, with all of test-vm on every kernel below, and test-cluster
+  make test-all          The same, with all of test-vm on every kernel below, and the next three
+  make test-outside      Run other projects' test suites without the launcher and with it
   make test-cluster      Run jobs and containers on two nodes under Slurm
   make test-orderings    Weaken each memory ordering of a hit, and see the model checks fail
   make soak [MINUTES=n]  Repeat the random tester and the races

@@ -23,3 +23,7 @@ elif [ "$UMMUNOTIFY_IMAGE_OTHERWISE" = stop ]; then
 elif [ "$UMMUNOTIFY_IMAGE_OTHERWISE" = say ]; then
     echo "ummunotify: safe, but slower: $ummunotify_reason" >&2
 fi
+
+# A job that is submitted from here must not inherit our binds.
+export APPTAINER_BIND="${UMMUNOTIFY_IMAGE_BINDS:-}" SINGULARITY_BIND="${UMMUNOTIFY_IMAGE_BINDS:-}"
+unset UMMUNOTIFY_IMAGE_ACTION UMMUNOTIFY_IMAGE_BINDS UMMUNOTIFY_IMAGE_OTHERWISE UMMUNOTIFY_IMAGE_PRELOADS

@@ -12,7 +12,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
 OUT := $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 SOURCES := ../Cargo.toml ../Cargo.lock Makefile \
 	preload/entry.c preload/exports.map capi/exports.map \
-	$(shell find ../uapi ummunotify capi stacks preload selftest cli -name '*.rs' -o -name Cargo.toml)
+	$(shell find ../uapi ummunotify capi stacks launch report preload selftest cli -name '*.rs' -o -name Cargo.toml)
 
 bin := $(DESTDIR)$(PREFIX)/bin
 inc := $(DESTDIR)$(PREFIX)/include
@@ -69,7 +69,7 @@ endef
 # $(call install_site,FILE,MODE,PLACE)
 install_site = sed 's|@PREFIX@|$(PREFIX)|g; s|@LIBDIR@|$(LIBDIR)|g' ../site/$1 | install -Dm$2 /dev/stdin '$3'
 SCRIPTS := health-check job.sh job-in-image.sh task-prolog write-metrics
-SITE_FILES := in-image.sh slurm.conf cdi.json defaults
+SITE_FILES := in-image.sh slurm.conf cdi.json defaults enroot.fstab ummunotify.nhc
 UNITS := ummunotify-metrics.service ummunotify-metrics.timer
 bash_completions := $(share)/bash-completion/completions/ummunotify
 fish_completions := $(share)/fish/vendor_completions.d/ummunotify.fish
@@ -98,7 +98,8 @@ install: libs
 slurm: $(OUT)/libummunotify_slurm.a
 	mkdir -p $(OUT)/c
 	$(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror -shared -fPIC $(LDFLAGS) \
-		-DCOMMAND='"$(PREFIX)/bin/ummunotify"' -o $(OUT)/c/spank.so slurm/entry.c \
+		-DCOMMAND='"$(PREFIX)/bin/ummunotify"' -DPRELOAD='"$(LIBDIR)/libummunotify-preload.so.0"' \
+		-o $(OUT)/c/spank.so slurm/entry.c \
 		-Wl,--version-script=slurm/exports.map,--gc-sections,--strip-debug,--as-needed,-z,nodelete \
 		$< -ldl -lpthread -lm
 

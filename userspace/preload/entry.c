@@ -1,15 +1,18 @@
 /*
- * Every symbol that the preload exports. Each only passes its arguments on to Rust, with what Rust
- * has no way to get: its caller's address, a variable argument list, or room on the stack.
+ * Every symbol that the preload exports, and why a job needs it. Each only passes its arguments on to Rust,
+ * with what Rust has no way to get: its caller's address, or a variable argument list.
+ *
+ * Programs test for functions by name. So a name that only some releases of a library have is exported
+ * under a version that is not the default, which linked callers find and dlsym() does not.
  */
 #define _GNU_SOURCE
-#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "include/ummunotify-fabric.h"
 
@@ -18,15 +21,21 @@
 #define CALLER __builtin_return_address(0)
 
 /* Defines `name`, which calls `body` with its arguments and then with `more`. */
-#define FORWARD(result, name, parameters, arguments, body, more) \
-	result name(LIST parameters)                             \
-	{                                                        \
+#define FORWARD(result, name, parameters, arguments, body, more)        \
+	result name(LIST parameters)                                    \
+	{                                                               \
 		return ummunotify_rs_##body(LIST arguments, LIST more); \
 	}
 
-#define INTERPOSE(result, name, parameters, arguments)                           \
+#define INTERPOSE_AS(symbol, result, name, parameters, arguments)                \
 	HIDDEN result ummunotify_rs_##name(LIST parameters, const void *caller); \
-	FORWARD(result, name, parameters, arguments, name, (CALLER))
+	FORWARD(result, symbol, parameters, arguments, name, (CALLER))
+#define INTERPOSE(result, name, ...) INTERPOSE_AS(name, result, name, __VA_ARGS__)
+
+/* The same, only for callers that were linked against that version. */
+#define INTERPOSE_LINKED(version, result, name, ...)            \
+	__asm__(".symver linked_" #name ", " #name "@" version); \
+	INTERPOSE_AS(linked_##name, result, name, __VA_ARGS__)
 
 /* An argument that we only pass on. Passing on a few too many does no harm. */
 typedef uintptr_t word;
@@ -36,11 +45,65 @@ typedef char *const *strings;
 HIDDEN void *ummunotify_rs_real(const char *name, size_t index, const void *caller);
 #define REAL(type, name) ((type *)ummunotify_rs_real(#name, __COUNTER__, CALLER))
 
+/* The same for a function of libc's, with no lock taken. */
+HIDDEN void *ummunotify_rs_next(const char *name);
+
+/*
+ * A thread shares this while it may hold a lock that a forked child would inherit, such as that of
+ * dl_iterate_phdr(). These handlers are registered early, and so run after those of the transports, whose
+ * locks such a thread may hold.
+ */
+#define UNLOCKED PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP
+static pthread_rwlock_t forking = UNLOCKED;
+static _Atomic bool has_been_shared;
+/* Whether this thread holds it, in either way. */
+static _Thread_local bool holds_the_lock, is_forking;
+
+HIDDEN bool ummunotify_hold_off_forks(void)
+{
+	has_been_shared = true;
+	return !holds_the_lock && (holds_the_lock = !pthread_rwlock_rdlock(&forking));
+}
+
+HIDDEN void ummunotify_allow_forks(void)
+{
+	holds_the_lock = false;
+	pthread_rwlock_unlock(&forking);
+}
+
+static void before_fork(void)
+{
+	if (has_been_shared && !holds_the_lock)
+		is_forking = holds_the_lock = !pthread_rwlock_wrlock(&forking);
+}
+
+static void in_the_parent(void)
+{
+	if (has_been_shared && is_forking) {
+		is_forking = false;
+		ummunotify_allow_forks();
+	}
+}
+
+static void in_the_child(void)
+{
+	if (has_been_shared) {
+		is_forking = holds_the_lock = false;
+		forking = (pthread_rwlock_t)UNLOCKED;
+	}
+}
+
+HIDDEN const struct link_map *ummunotify_first_object(void)
+{
+	return _r_debug.r_map;
+}
+
 HIDDEN void ummunotify_rs_start(void);
 HIDDEN void ummunotify_rs_finish(void);
 
 __attribute__((constructor)) static void start(void)
 {
+	pthread_atfork(before_fork, in_the_parent, in_the_child);
 	ummunotify_rs_start();
 }
 
@@ -63,11 +126,16 @@ NEVER(Backtrace) NEVER(DeleteException) NEVER(GetDataRelBase) NEVER(GetIP) NEVER
 NEVER(GetLanguageSpecificData) NEVER(GetRegionStart) NEVER(GetTextRelBase) NEVER(RaiseException)
 NEVER(Resume) NEVER(SetGR) NEVER(SetIP) NEVER(FindEnclosingFunction) NEVER(GetCFA)
 
-/* The switches */
+/* ThreadSanitizer cannot see Rust's locks, and so would take our calls of memcpy() and free() for races. */
+const char *__tsan_default_suppressions(void)
+{
+	return "called_from_lib:libummunotify-preload.so";
+}
 
+/* Every stack asks with this whether its cache is on. */
 INTERPOSE(char *, getenv, (const char *name), (name))
 
-/* libfabric */
+/* libfabric. The first is our own, for programs that link us. */
 
 HIDDEN int ummunotify_rs_fabric_install(const void *caller);
 int ummunotify_fabric_install(void)
@@ -75,14 +143,17 @@ int ummunotify_fabric_install(void)
 	return ummunotify_rs_fabric_install(CALLER);
 }
 
+/* It shows that a provider in a library of its own is asking, which our monitor does not reach. */
 INTERPOSE(int, fi_param_get, (void *provider, const char *name, void *value), (provider, name, value))
+/* It names the provider, for those that do not pin through libibverbs. */
 INTERPOSE(int, fi_fabric, (void *attr, void *out, void *context), (attr, out, context))
-INTERPOSE(int, fi_open,
-	  (uint32_t version, const char *name, void *attr, size_t size, uint64_t flags, void *out,
-	   void *context),
-	  (version, name, attr, size, flags, out, context))
+/* Open MPI would import its own monitor with it, and fail if ours is there. */
+INTERPOSE_LINKED("FABRIC_1.5", int, fi_open,
+		 (uint32_t version, const char *name, void *attr, size_t size, uint64_t flags, void *out,
+		  void *context),
+		 (version, name, attr, size, flags, out, context))
 
-/* UCX */
+/* UCX. src/adapters/ucx/mod.rs says what each is for. */
 
 INTERPOSE(int8_t, ucs_config_parser_fill_opts, (word a, word b, word c, word d, word e),
 	  (a, b, c, d, e))
@@ -94,7 +165,7 @@ INTERPOSE(int8_t, ucs_rcache_get,
 	  (rcache, start, size, a, b, c, d))
 INTERPOSE(void *, ucs_pgtable_lookup, (const void *table, size_t address), (table, address))
 
-/* Open MPI */
+/* Open MPI. It creates each cache with the first, and its lookups would walk a whole tree with the second. */
 
 INTERPOSE(void *, mca_rcache_base_module_create, (const char *name, void *data, void *resources),
 	  (name, data, resources))
@@ -102,25 +173,29 @@ INTERPOSE(int, opal_interval_tree_traverse,
 	  (word tree, word low, word high, bool is_partial, word action, word context),
 	  (tree, low, high, is_partial, action, context))
 
-/* libibverbs */
-
+/*
+ * libibverbs. These show whose a pin is, and let our cache serve it. The header's ibv_reg_mr() becomes
+ * either, and every release that a supported distribution has had since 2020 has both.
+ */
 INTERPOSE(void *, ibv_reg_mr, (void *pd, void *start, size_t size, unsigned int access),
 	  (pd, start, size, access))
-INTERPOSE(void *, ibv_reg_mr_iova,
-	  (void *pd, void *start, size_t size, uint64_t iova, unsigned int access),
-	  (pd, start, size, iova, access))
 INTERPOSE(void *, ibv_reg_mr_iova2,
 	  (void *pd, void *start, size_t size, uint64_t iova, unsigned int access),
 	  (pd, start, size, iova, access))
-INTERPOSE(void *, ibv_reg_mr_ex, (void *pd, void *attr), (pd, attr))
+/* libibverbs would crash on a registration of our cache's, or refuse to go on while that has any. */
 INTERPOSE(int, ibv_rereg_mr,
 	  (void *mr, int flags, void *pd, void *start, size_t size, unsigned int access),
 	  (mr, flags, pd, start, size, access))
 INTERPOSE(int, ibv_dereg_mr, (void *mr), (mr))
-INTERPOSE(void *, ibv_qp_to_qp_ex, (void *queue), (queue))
 INTERPOSE(int, ibv_dealloc_pd, (void *pd), (pd))
 INTERPOSE(int, ibv_close_device, (void *context), (context))
+/* It is the only way to ibv_wr_set_sge(), whose posts we check. */
+INTERPOSE_LINKED("IBVERBS_1.6", void *, ibv_qp_to_qp_ex, (void *queue), (queue))
 
+/*
+ * Every driver pins and releases through these, however the program has reached it. They are private, so
+ * no program tests for them, and their version changes with each release.
+ */
 #define WORDS word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, \
 	word k, word l, word m, word n
 typedef int private_function(WORDS);
@@ -142,7 +217,7 @@ DRIVER_CALL(ibv_cmd_reg_dmabuf_mr, REGISTER_DMABUF)
 DRIVER_CALL(ibv_cmd_rereg_mr, REREGISTER)
 DRIVER_CALL(ibv_cmd_dereg_mr, DEREGISTER)
 
-/* Starting programs */
+/* Starting programs. A wrapper may have emptied the environment, and libc calls none of these through another. */
 
 HIDDEN int ummunotify_rs_execv(const char *path, strings argv, bool searches);
 HIDDEN int ummunotify_rs_execve(const char *path, strings argv, strings envp, bool searches);
@@ -154,7 +229,8 @@ FORWARD(int, execvpe, (const char *path, strings argv, strings envp), (path, arg
 HIDDEN int ummunotify_rs_fexecve(int fd, strings argv, strings envp);
 HIDDEN int ummunotify_rs_execveat(int fd, const char *path, strings argv, strings envp, int flags);
 FORWARD(int, fexecve, (int fd, strings argv, strings envp), (fd, argv), fexecve, (envp))
-FORWARD(int, execveat, (int fd, const char *path, strings argv, strings envp, int flags),
+__asm__(".symver linked_execveat, execveat@GLIBC_2.34");
+FORWARD(int, linked_execveat, (int fd, const char *path, strings argv, strings envp, int flags),
 	(fd, path, argv, envp), execveat, (flags))
 
 /* Defines `name`, whose `call` has the arguments in `argv`, and what follows them in `list`. */
@@ -182,36 +258,55 @@ EXEC_LIST(execl, ummunotify_rs_execv(path, argv, false))
 EXEC_LIST(execlp, ummunotify_rs_execv(path, argv, true))
 EXEC_LIST(execle, ummunotify_rs_execve(path, argv, va_arg(list, strings), false))
 
+/* A caller of the older version, which runs a script that has no #! line, goes straight to libc. */
+#ifdef __x86_64__
+#define SPAWN_VERSION "GLIBC_2.15"
+#else
+#define SPAWN_VERSION "GLIBC_2.17"
+#endif
+__asm__(".symver linked_posix_spawn, posix_spawn@@" SPAWN_VERSION);
+__asm__(".symver linked_posix_spawnp, posix_spawnp@@" SPAWN_VERSION);
 #define SPAWN word pid, const char *path, word actions, word attributes, strings argv, strings envp
 HIDDEN int ummunotify_rs_posix_spawn(SPAWN, bool searches);
-FORWARD(int, posix_spawn, (SPAWN), (pid, path, actions, attributes, argv, envp), posix_spawn, (false))
-FORWARD(int, posix_spawnp, (SPAWN), (pid, path, actions, attributes, argv, envp), posix_spawn, (true))
+FORWARD(int, linked_posix_spawn, (SPAWN), (pid, path, actions, attributes, argv, envp), posix_spawn, (false))
+FORWARD(int, linked_posix_spawnp, (SPAWN), (pid, path, actions, attributes, argv, envp), posix_spawn, (true))
 
 /* These two can be cancelled, which must not unwind through Rust. */
 HIDDEN char *ummunotify_rs_shell_command(const char *command);
 
-#define THROUGH_A_SHELL(result, name, parameters, arguments)                \
-	result name(LIST parameters)                                        \
-	{                                                                   \
-		result (*real)(LIST parameters) = dlsym(RTLD_NEXT, #name);  \
-		char *launched = ummunotify_rs_shell_command(command);      \
-									    \
-		command = launched ? launched : command;                    \
-		result outcome = real(LIST arguments);                      \
-		free(launched);                                             \
-		return outcome;                                             \
+#define THROUGH_A_SHELL(result, name, parameters, arguments)                 \
+	result name(LIST parameters)                                         \
+	{                                                                    \
+		result (*real)(LIST parameters) = ummunotify_rs_next(#name); \
+		char *launched = ummunotify_rs_shell_command(command);       \
+									     \
+		command = launched ? launched : command;                     \
+		result outcome = real(LIST arguments);                       \
+		free(launched);                                              \
+		return outcome;                                              \
 	}
 THROUGH_A_SHELL(int, system, (const char *command), (command))
 THROUGH_A_SHELL(void *, popen, (const char *command, const char *mode), (command, mode))
 
-HIDDEN void ummunotify_with_room(size_t words, void (*call)(word *, void *), void *work)
-{
-	word room[words];
+/* A process needs one of these to get another root, in which the loader may not find us. */
+HIDDEN void ummunotify_rs_files_have_changed(void);
 
-	call(memset(room, 0, sizeof(room)), work);
-}
+#define CHANGES_FILES(name)                                                            \
+	int ours_##name(word a, word b, word c, word d, word e) __asm__(#name);        \
+	int ours_##name(word a, word b, word c, word d, word e)                        \
+	{                                                                              \
+		int (*real)(word, word, word, word, word) = ummunotify_rs_next(#name); \
+		int status = real(a, b, c, d, e);                                      \
+										       \
+		if (status == 0)                                                       \
+			ummunotify_rs_files_have_changed();                            \
+		return status;                                                         \
+	}
+CHANGES_FILES(chroot)
+CHANGES_FILES(mount)
+CHANGES_FILES(setns)
 
-/* MPI's own way of starting them. Its Fortran bindings call either name. */
+/* mpirun starts MPI's workers, and not this process. The Fortran bindings call the second name. */
 
 #define ONE const char *command, strings argv, int count, word info, int root, word comm, word out, word errors
 #define MANY int count, strings commands, word argvs, word counts, word infos, int root, word comm, \
@@ -228,38 +323,4 @@ HIDDEN int ummunotify_rs_spawn_multiple(MANY, const char *name, const void *call
 MPI_SPAWN(MPI)
 MPI_SPAWN(PMPI)
 
-/* MPI's windows. No call here takes more than six words. */
-
-typedef int window_function(word, word, word, word, word, word);
-HIDDEN void ummunotify_rs_window_has(uint32_t window, word start, word size);
-HIDDEN void ummunotify_rs_window_loses(uint32_t window, word start);
-HIDDEN void ummunotify_rs_window_ends(uint32_t window);
-HIDDEN void ummunotify_rs_window_opens(uint32_t window);
-
-#define MPI_ERR_OTHER 15
-#define WINDOW_CALL(name, before, after)                                    \
-	int name(word a, word b, word c, word d, word e, word f)            \
-	{                                                                   \
-		window_function *real = REAL(window_function, name);        \
-									    \
-		before;                                                     \
-		int status = real ? real(a, b, c, d, e, f) : MPI_ERR_OTHER; \
-		if (status == 0) {                                          \
-			after;                                              \
-		}                                                           \
-		return status;                                              \
-	}
-#define WINDOW(name, before, after) \
-	WINDOW_CALL(MPI_Win_##name, before, after) WINDOW_CALL(PMPI_Win_##name, before, after)
-
-WINDOW(create, , ummunotify_rs_window_has(*(uint32_t *)f, a, b))
-WINDOW(create_c, , ummunotify_rs_window_has(*(uint32_t *)f, a, b))
-WINDOW(allocate, , ummunotify_rs_window_has(*(uint32_t *)f, a ? *(word *)e : 0, a))
-WINDOW(allocate_c, , ummunotify_rs_window_has(*(uint32_t *)f, a ? *(word *)e : 0, a))
-WINDOW(attach, , ummunotify_rs_window_has(a, b, c))
-WINDOW(detach, ummunotify_rs_window_loses(a, b), )
-WINDOW(free, if (a) ummunotify_rs_window_ends(*(uint32_t *)a), )
-WINDOW(fence, ummunotify_rs_window_opens(b), )
-WINDOW(post, ummunotify_rs_window_opens(c), )
-
-_Static_assert(__COUNTER__ <= 32, "ummunotify_rs_real has no room for more");
+_Static_assert(__COUNTER__ <= 8, "ummunotify_rs_real has no room for more");

@@ -10,17 +10,19 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 # Those that need only libc, and so run in the arm64 guest too.
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
-	fabric-open fabric-static coarrays hunt mpi mpi-mpich pinner pins pins-static plugins rcache start stranger ucp ucx-example elder) \
-	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libtool libwindow) \
+	fabric-open fabric-static coarrays hunt mpi mpi-mpich pinner pins pins-static plugins rcache start handwritten ucp ucx-example elder \
+	confined gpu ordinary shim pins-asan pins-tsan) $(STAGE)/lib/confined.so \
+	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libshort libslow-locks libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
 OTHERS := $(addprefix $(BIN)/other-,intel mpich openmpi conda)
+CUDA := $(STAGE)/cuda/libcuda.so.1
 
 .PHONY: all bare old others
-all: $(BARE) $(PROGRAMS) $(STAGE)/twin $(STAGE)/future
+all: $(BARE) $(PROGRAMS) $(STAGE)/twin $(STAGE)/future $(STAGE)/inlined
 bare: $(BARE)
 old: $(OLD)
-others: $(OTHERS)
+others: $(OTHERS) $(BIN)/gpu-ucp $(STAGE)/inlined-conda
 
 $(BARE) $(PROGRAMS) $(OLD) $(OTHERS): check.h buffer.h loopback.h ../../uapi/include/linux/ummunotify.h
 $(BIN)/capi-static: $(LIBRARY)
@@ -79,8 +81,8 @@ $(BIN)/mpi: mpi.c once.c
 $(BIN)/hunt: hunt.c once.c
 	mpicc.openmpi $(CFLAGS) -O0 -g -o $@ hunt.c $(ONCE)
 
-$(BIN)/stranger: stranger.c
-	$(CC) $(CFLAGS) -o $@ stranger.c -libverbs
+$(BIN)/handwritten: handwritten.c
+	$(CC) $(CFLAGS) -o $@ handwritten.c -libverbs
 
 $(BIN)/pins: pins.c
 	$(CC) $(CFLAGS) -o $@ pins.c $(call package,ummunotify) -libverbs
@@ -110,12 +112,52 @@ $(OTHERS): $(BIN)/other-%: mpi.c once.c
 	$(CC) $(CFLAGS) -isystem $(OTHER_MPIS)/$*/include -o $@ mpi.c $(ONCE) -L$(OTHER_MPIS)/$*/lib -lmpi \
 		-Wl,-rpath,$(OTHER_MPIS)/$*/lib
 
-$(BIN)/start: start.c
-	$(CC) $(CFLAGS) -o $@ start.c
+$(BIN)/start $(BIN)/ordinary: $(BIN)/%: %.c
+	$(CC) $(CFLAGS) -o $@ $*.c
 
-# A program whose loader looks like that of a glibc before 2.34.
-$(BIN)/elder: ucp.c
+$(BIN)/slurmstepd: slurmstepd.c check.h
+	$(CC) $(CFLAGS) -Wno-unused-parameter -rdynamic -o $@ slurmstepd.c
+
+$(BIN)/confined: confined.c
+	$(CC) $(CFLAGS) -o $@ confined.c -libverbs -Wl,-z,now
+
+$(STAGE)/lib/confined.so: confined.c
+	$(CC) $(CFLAGS) -DLIBRARY -shared -fPIC -o $@ confined.c -libverbs
+
+$(BIN)/shim: shim.c
+	$(CC) $(CFLAGS) -DLIBRARY -shared -fPIC -o $(STAGE)/lib/libshim.so shim.c
+	$(CC) $(CFLAGS) -o $@ shim.c -L$(STAGE)/lib -lshim
+
+$(BIN)/pins-asan: SANITIZER = address
+$(BIN)/pins-tsan: SANITIZER = thread
+$(BIN)/pins-asan $(BIN)/pins-tsan: pins.c
+	$(CC) $(CFLAGS) -fsanitize=$(SANITIZER) -o $@ pins.c $(call package,ummunotify) -libverbs
+
+# UCX wants two more libraries, one with a version.
+$(CUDA): cuda.c cuda.h
+	mkdir -p $(@D)
+	echo 'libcudart.so.13 { cudaGetSymbolSize; };' >$(@D)/versions
+	$(CC) $(CFLAGS) -Wno-unused-parameter -shared -fPIC -o $@ cuda.c -Wl,-soname,$(@F),--version-script=$(@D)/versions
+	ln -sf $(@F) $(@D)/libcudart.so.13
+	ln -sf $(@F) $(@D)/libnvidia-ml.so.1
+
+$(BIN)/gpu: gpu.c $(CUDA) $(STAGE)/include/ummunotify.h
+	$(CC) $(CFLAGS) -o $@ gpu.c $(CUDA) $(call package,ummunotify) -libverbs -Wl,-rpath,$(dir $(CUDA))
+
+$(BIN)/gpu-ucp: ucp.c $(CUDA)
+	$(CC) $(CFLAGS) -DGPU -isystem $(OTHER_MPIS)/conda/include -o $@ ucp.c $(CUDA) -L$(OTHER_MPIS)/conda/lib -lucp \
+		-Wl,-rpath-link,$(OTHER_MPIS)/conda/lib
+
+$(STAGE)/inlined-conda: $(STAGE)/inlined
+	rm -rf $@ && mkdir $@
+	ln -st $@ $(OTHER_MPIS)/conda/lib/ucx
+	cp -Lt $@ $(addprefix $(OTHER_MPIS)/conda/lib/,libucp.so.0 libucs.so.0)
+	patchelf --rename-dynamic-symbols $</names $@/libucp.so.0 $@/libucs.so.0
+
+# A program whose loader looks like that of a glibc before 2.34, and not like ours.
+$(BIN)/elder: ucp.c Makefile
 	LC_ALL=C sed 's/GLIBC_2\.34/GLIBC_2.33/g' /lib64/ld-linux-x86-64.so.2 >$(STAGE)/lib/ld-elder.so
+	printf 1 | dd of=$(STAGE)/lib/ld-elder.so bs=1 seek=15 conv=notrunc status=none
 	chmod +x $(STAGE)/lib/ld-elder.so
 	$(CC) $(CFLAGS) -o $@ ucp.c -lucp -Wl,--dynamic-linker=$(STAGE)/lib/ld-elder.so
 
@@ -140,7 +182,7 @@ $(STAGE)/lib/rcache.so: rcache.c
 $(STAGE)/lib/fabric.so: fabric.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric
 
-$(patsubst %,$(STAGE)/lib/lib%.so,old-module once tool window): $(STAGE)/lib/lib%.so: %.c
+$(patsubst %,$(STAGE)/lib/lib%.so,old-module once short slow-locks tool window): $(STAGE)/lib/lib%.so: %.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ $*.c
 
 $(STAGE)/providers/libmock-fi.so: provider.c
@@ -167,6 +209,12 @@ $(STAGE)/future:
 	ln -s $(SYSTEM)/ucx $@
 	LC_ALL=C sed 's/$(UCX_VERSION)/1.99.9/g' $(SYSTEM)/libucp.so.0 >$@/libucp.so.0
 
+# The same, whose UCP looks regions up with a call that does not come to us.
+$(STAGE)/inlined: $(STAGE)/future
+	rm -rf $@ && cp -a $< $@
+	echo 'ucs_pgtable_lookup inlined_lookup' >$@/names
+	patchelf --rename-dynamic-symbols $@/names $@/libucp.so.0 $@/libucs.so.0
+
 # The harness passes OLD_STACKS, where it has unpacked Debian 12's packages.
 # Optimised, atol becomes a call that older glibc lacks.
 $(OLD): OLD_LIB = $(OLD_STACKS)/debian$(SYSTEM)
@@ -178,10 +226,10 @@ $(BIN)/ucx-example: ../../userspace/capi/examples/ucx.c
 	$(CC) $(CFLAGS) -Wno-unused-parameter -o $@ $< $(call package,ummunotify) -lucs -lucm
 
 # The harness passes CONTAINERS, where it has installed a UCX for old glibc, and that glibc's root and compiler.
-$(STAGE)/images: rcache.c show.c buffer.h check.h
+$(STAGE)/images: rcache.c show.c buffer.h check.h Makefile
 	rm -rf $@ $@.new
 	for image in $@.new/glibc $@.new/musl; do \
-		mkdir -p $(addprefix $$image/,bin lib etc dev proc sys tmp var/tmp .singularity.d/env) && \
+		mkdir -p $(addprefix $$image/,bin lib etc dev mnt/9 proc sys tmp var/tmp .singularity.d/env) && \
 		touch $$image/etc/passwd $$image/etc/group $$image/.singularity.d/env/99-base.sh && \
 		cp /bin/busybox $$image/bin/sh || exit; done
 	printf '#!/bin/sh\nexec "$$@"\n' | install /dev/stdin $@.new/glibc/.singularity.d/runscript

@@ -127,6 +127,31 @@ static void test_cancellation(void)
 	CHECK(has_finished && result == PTHREAD_CANCELED);
 }
 
+/* As Python's GIL is, it is held around each call of the library, and taken by each callback. */
+static pthread_mutex_t interpreter = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+
+static void unpin_in_the_interpreter(void *context, void *region)
+{
+	pthread_mutex_lock(&interpreter);
+	unpin(context, region);
+	pthread_mutex_unlock(&interpreter);
+}
+
+static void test_a_callback_that_takes_its_callers_lock(void)
+{
+	ummunotify_cache *cache;
+
+	pthread_mutex_lock(&interpreter);
+	CHECK(!ummunotify_cache_create(&(ummunotify_backend){ pin, unpin_in_the_interpreter, NULL, false }, NULL, &cache));
+	for (int round = 0; round < 5; round++) {
+		char *buffer = map_at(NULL, PAGE);
+
+		CHECK(length_for(cache, buffer, PAGE) && !munmap(buffer, PAGE) && !usleep(50000));
+	}
+	ummunotify_cache_destroy(cache);
+	CHECK(live == 0 && !pthread_mutex_unlock(&interpreter));
+}
+
 /* With an argument, it makes just one miss, on bytes that were never written. */
 int main(int argc, char **argv)
 {
@@ -143,6 +168,8 @@ int main(int argc, char **argv)
 		test_attachments();
 		test_verbs();
 		test_cancellation();
+		alarm(60);
+		test_a_callback_that_takes_its_callers_lock();
 	}
 	puts("ok");
 	return 0;

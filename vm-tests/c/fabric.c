@@ -188,9 +188,9 @@ static void crowds(struct domain *d)
 {
 	const size_t length = 2 << 20;
 	char *buffer = map_at(NULL, length);
-	struct fid_mr *held = reg(d, buffer, length), *twin = reg(d, buffer, length);
+	struct fid_mr *held = reg(d, buffer, length), *duplicate = reg(d, buffer, length);
 
-	CHECK(!fi_close(&twin->fid));
+	CHECK(!fi_close(&duplicate->fid));
 	key_of(d, map_at(NULL, 2 * length), 2 * length);
 	CHECK(!fi_close(&held->fid));
 	puts("crowds: every pin fitted");
@@ -213,6 +213,33 @@ static void pins(struct domain *d)
 		key_of(d, other, PAGE);
 	}
 	puts("pins: back to the baseline");
+}
+
+/* It needs the stand-in for CUDA. The program does not say that the memory is a GPU's. */
+static void gpu(struct domain *d)
+{
+	int (*allocate)(char **, size_t) = dlsym(RTLD_DEFAULT, "cuMemAlloc_v2");
+	int (*release)(char *) = dlsym(RTLD_DEFAULT, "cuMemFree_v2");
+	uint64_t keys[3];
+	char *start;
+
+	CHECK(!allocate(&start, PAGE));
+	keys[0] = key_of(d, start, PAGE), keys[1] = key_of(d, start, PAGE);
+	CHECK(!release(start) && !allocate(&start, PAGE));
+	keys[2] = key_of(d, start, PAGE);
+	printf("gpu: %s, %s\n", keys[0] == keys[1] ? "cached" : "uncached", keys[1] == keys[2] ? "stale" : "fresh");
+}
+
+/* The program keeps a registration, whose key a peer could use, while its file is truncated. */
+static void held(struct domain *d)
+{
+	int file;
+	char *buffer = map_new_file(&file);
+
+	reg(d, buffer, PAGE);
+	CHECK(!ftruncate(file, 0) && !ftruncate(file, PAGE));
+	for (int round = 0; round < 3; round++)
+		key_of(d, map_at(NULL, PAGE), PAGE);
 }
 
 /* It needs libwindow.so. */
@@ -317,6 +344,10 @@ int main(int argc, char **argv)
 			pins(&d);
 		else if (!strcmp(argv[i], "window"))
 			window(&d);
+		else if (!strcmp(argv[i], "gpu"))
+			gpu(&d);
+		else if (!strcmp(argv[i], "held"))
+			held(&d);
 		else if (!strcmp(argv[i], "frees"))
 			frees(&d);
 		else if (!strcmp(argv[i], "forks"))

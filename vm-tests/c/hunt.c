@@ -38,7 +38,7 @@ static void plant(enum change change, void (*fault)(struct buffer))
 	MPI_Barrier(MPI_COMM_WORLD);
 }
 
-/* Rank 1 changes its live window. With `is_reopened`, an epoch follows. */
+/* Rank 1 changes its live window. With `is_reopened`, it uses that memory again, and an epoch follows. */
 static void change_a_window(enum change change, bool is_reopened)
 {
 	struct buffer buffer = new_buffer(change);
@@ -49,6 +49,10 @@ static void change_a_window(enum change change, bool is_reopened)
 	MPI_Win_fence(0, window);
 	if (rank == 1)
 		apply(change, buffer);
+	if (is_reopened) {
+		memset(buffer.start, 2, LENGTH);
+		sleep(1);
+	}
 	for (int fences = 0; is_reopened && fences < 2; fences++)
 		MPI_Win_fence(0, window);
 	MPI_Win_free(&window);

@@ -3,16 +3,20 @@
 
 #include "check.h"
 #include <infiniband/verbs.h>
+#include <sched.h>
+#include <stdbool.h>
 
 static struct ibv_qp *queue;
 static struct ibv_cq *completions;
 
 static struct ibv_pd *connect_to_itself(void)
 {
-	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	struct ibv_context *context = ibv_open_device(devices[0]);
 	struct ibv_pd *domain = ibv_alloc_pd(context);
 	struct ibv_qp_attr state = { .qp_state = IBV_QPS_INIT, .port_num = 1 };
 
+	ibv_free_device_list(devices);
 	completions = ibv_create_cq(context, 16, NULL, NULL, 0);
 	CHECK((queue = ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){
 		.send_cq = completions, .recv_cq = completions, .cap = { 8, 32, 1, 1, 0 },
@@ -28,4 +32,24 @@ static struct ibv_pd *connect_to_itself(void)
 	CHECK(!ibv_modify_qp(queue, &state, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
 			     IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
 	return domain;
+}
+
+/* Whether the device finds at `iova` what the CPU stores at `word`. It sends that to `inbox`. */
+static inline bool arrives(struct ibv_mr *inbox, struct ibv_mr *mr, uint64_t iova, void *word)
+{
+	static uint64_t serial;
+	struct ibv_sge out = { iova, 8, mr->lkey }, in = { (uintptr_t)inbox->addr, 8, inbox->lkey };
+	struct ibv_send_wr send = { .sg_list = &out, .num_sge = 1, .opcode = IBV_WR_SEND,
+				    .send_flags = IBV_SEND_SIGNALED }, *bad_send;
+	struct ibv_recv_wr receive = { .sg_list = &in, .num_sge = 1 }, *bad_receive;
+	struct ibv_wc done;
+
+	*(volatile uint64_t *)word = ++serial;
+	CHECK(!ibv_post_recv(queue, &receive, &bad_receive) && !ibv_post_send(queue, &send, &bad_send));
+	for (int count = 0; count < 2; count++) {
+		while (!ibv_poll_cq(completions, 1, &done))
+			sched_yield();
+		CHECK(done.status == IBV_WC_SUCCESS);
+	}
+	return *(volatile uint64_t *)inbox->addr == serial;
 }

@@ -43,29 +43,9 @@ static void release(struct ibv_mr *mr)
 	CHECK(!(found_deregister ? found_deregister(mr) : ibv_dereg_mr(mr)));
 }
 
-/* Whether the device finds at `iova` what the CPU stores at `word`. */
-static bool arrives(struct ibv_mr *mr, uint64_t iova, void *word)
-{
-	static uint64_t serial;
-	struct ibv_sge out = { iova, 8, mr->lkey }, in = { (uintptr_t)inbox->addr, 8, inbox->lkey };
-	struct ibv_send_wr send = { .sg_list = &out, .num_sge = 1, .opcode = IBV_WR_SEND,
-				    .send_flags = IBV_SEND_SIGNALED }, *bad_send;
-	struct ibv_recv_wr receive = { .sg_list = &in, .num_sge = 1 }, *bad_receive;
-	struct ibv_wc done;
-
-	*(volatile uint64_t *)word = ++serial;
-	CHECK(!ibv_post_recv(queue, &receive, &bad_receive) && !ibv_post_send(queue, &send, &bad_send));
-	for (int count = 0; count < 2; count++) {
-		while (!ibv_poll_cq(completions, 1, &done))
-			sched_yield();
-		CHECK(done.status == IBV_WC_SUCCESS);
-	}
-	return *(volatile uint64_t *)inbox->addr == serial;
-}
-
 static bool is_fresh(struct ibv_mr *mr, char *word)
 {
-	return arrives(mr, (uintptr_t)word, word);
+	return arrives(inbox, mr, (uintptr_t)word, word);
 }
 
 static void migrate(pid_t process, int round)
@@ -177,6 +157,8 @@ static void *make_domains(void *context)
 	while (!is_over) {
 		struct ibv_pd *brief = ibv_alloc_pd(context);
 
+		/* This has the preload walk the loader's list, whose lock a child must not inherit. */
+		CHECK(!getenv("PSM3_MR_CACHE_MODE"));
 		CHECK(!ibv_dereg_mr(ibv_reg_mr(brief, start, PAGE, 0)) && !ibv_dealloc_pd(brief));
 	}
 	return NULL;
@@ -245,6 +227,7 @@ int main(int argc, char **argv)
 	SCENE("first") mr = pin_first(private.start, atoi(argv[2]));
 	inbox = pin(map_at(NULL, PAGE), PAGE);
 
+	SCENE("racing") is_right = is_fresh(pin_first(private.start, 0), private.start);
 	SCENE("healthy") is_right = is_fresh(pin(private.start, LENGTH), private.start);
 	SCENE("migrated") is_right = is_fresh_while_migrated(pin(private.start, LENGTH), private.start);
 	SCENE("storm") is_right = is_fresh_in_a_storm();
@@ -281,14 +264,14 @@ int main(int argc, char **argv)
 
 		mr = pin_as(shared.start, LENGTH, iova, IBV_ACCESS_LOCAL_WRITE);
 		CHECK(!munmap(shared.start, LENGTH));
-		is_right = arrives(mr, iova, alias);
+		is_right = arrives(inbox, mr, iova, alias);
 	}
 	SCENE("grown") {
 		mr = pin_as(private.start, LENGTH, 0, IBV_ACCESS_LOCAL_WRITE);
 		char *grown = mremap(private.start, LENGTH, 16 * LENGTH, MREMAP_MAYMOVE);
 
 		*map_at(private.start, LENGTH) = 1;
-		is_right = arrives(mr, 0, grown);
+		is_right = arrives(inbox, mr, 0, grown);
 	}
 	SCENE("exposed") {
 		mr = pin_as(shared.start, LENGTH, (uintptr_t)shared.start, IBV_ACCESS_REMOTE_READ);
@@ -300,8 +283,34 @@ int main(int argc, char **argv)
 		apply(MUNMAP, private);
 		*private.start = 1;
 	}
+	SCENE("huge") {
+		/* The file keeps these pages, so dropping their page-table entry changes nothing. */
+		char *start = mmap(NULL, HUGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_HUGETLB, -1, 0);
+
+		mr = pin(start, HUGE);
+		CHECK(!madvise(start, HUGE, MADV_DONTNEED) || errno == EINVAL);
+		is_right = is_fresh(mr, start);
+	}
+	SCENE("vast") {
+		/* It needs libshort.so. */
+		size_t length = 5ul << 30;
+		char *start = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+		char *last = start + length - PAGE;
+
+		*start = *last = 1;
+		mr = pin(start, length);
+		/* The old page stays in use, as it would under a real pin. */
+		CHECK(mremap(last, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, private.start) == private.start);
+		is_right = is_fresh(mr, map_at(last, PAGE));
+	}
+	SCENE("limited") {
+		for (int round = 0; round < 48; round++)
+			release(pin(map_at(NULL, LENGTH), LENGTH));
+		sprintf(command, "grep VmPin /proc/%d/status", getpid());
+		CHECK(!system(command));
+	}
 	SCENE("forks") is_right = do_children_finish();
-	SCENE("twins") {
+	SCENE("duplicates") {
 		struct ibv_mr *mrs[64];
 
 		for (int at = 0; at < 64; at++)

@@ -1,4 +1,4 @@
-/* A libfabric provider in a library of its own. It reads the size of its cache, and opens a fabric. */
+/* A libfabric provider in a library of its own. It reads the monitor of its cache, and opens a fabric. */
 #include <rdma/providers/fi_prov.h>
 #include <stdio.h>
 
@@ -19,9 +19,9 @@ FI_EXT_INI
 		.name = "mock",
 		.fabric = open_fabric,
 	};
-	size_t count = 1024;
+	char *monitor = "its default";
 
-	fi_param_get_size_t(NULL, "mr_cache_max_count", &count);
-	printf("the provider may cache %zu\n", count);
+	fi_param_get_str(NULL, "mr_cache_monitor", &monitor);
+	printf("the provider's monitor is %s\n", monitor);
 	return &provider;
 }

@@ -1,7 +1,8 @@
 /*
  * Makes a UCX cache of its own, as UCC does. Its backend only counts, unless ACCESS has the flags to
  * pin with. With BEYOND, it uses addresses beyond user space, as Intel's GPUs do. With DISTURB,
- * things that change no page come before its first hit. END says how it ends, if not in order.
+ * things that change no page come before its first hit. END says how it ends, if not in order. With HEAP,
+ * its operations are where we do not look for them.
  */
 #include "buffer.h"
 #include <infiniband/verbs.h>
@@ -56,7 +57,7 @@ static ucs_rcache_t *new_cache(void)
 	ucs_rcache_set_default_params(&params);
 	params.region_struct_size = sizeof(struct region);
 	params.ucm_events = UCM_EVENT_VM_UNMAPPED;
-	params.ops = &ops;
+	params.ops = getenv("HEAP") ? memcpy(malloc(sizeof(ops)), &ops, sizeof(ops)) : &ops;
 	params.flags = UCS_RCACHE_FLAG_PURGE_ON_FORK;
 	CHECK(ucs_rcache_create(&params, "test", NULL, &cache) == UCS_OK);
 	return cache;

@@ -23,12 +23,17 @@ stage_bench() {
     stage_cargo --release -p ummunotify-bench
     make -C userspace install PREFIX="$STAGE/release"
     local compile=(mpicc.openmpi -O2 -Wall -Wextra -Werror userspace/bench/src/patterns.c)
-    local libraries=(-lopen-pal -lucp -lucs -libverbs)
+    local size libraries=(-lopen-pal -lucp -lucs -libverbs)
     mpicc.openmpi -O2 -Wall -Wextra -Werror userspace/bench/src/loops.c -o "$STAGE/bin/loops"
     "${compile[@]}" -o "$STAGE/bin/patterns" "${libraries[@]}" -lfabric
     "${compile[@]}" -o "$STAGE/bin/patterns-static" -l:libfabric.a "${libraries[@]}" \
         -l:libpsm2.so.2 -l:librdmacm.so.1 -lefa -latomic
-    make -C vm-tests/c STAGE="$STAGE" "$STAGE"/{future,bin/stranger}
+    make -C vm-tests/c STAGE="$STAGE" OTHER_MPIS="$OTHER_MPIS" \
+        "$STAGE"/{future,bin/handwritten,bin/gpu,bin/gpu-ucp}
+    gcc -shared -xc /dev/null -o "$STAGE/lib/libempty.so"
+    for size in 1 100; do
+        gcc -static -xc - -o "$STAGE/bin/static-$size" <<<"const char text[$size * 1000000] = {1}; int main() {}"
+    done
     gcc -O2 -Wall -Wextra -Wno-unused-parameter -Werror -o "$STAGE/bin/c-hits" \
         userspace/bench/src/c-hits.c -I"$STAGE/release/include" -L"$STAGE/release/lib" \
         -lummunotify "$("$STAGE/bin/ummunotify-bench" where-ucp-is)" -lucs
@@ -36,9 +41,11 @@ stage_bench() {
 
 bench() {
     local names name in_guest=() data=$CHECKOUT/.bench-sizes
-    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth large holds files neighbours preload patterns jobs}"
+    read -ra names <<<"${FILTER:-native hits coverage peers register unmap sizes growth large holds files neighbours preload starts gpu patterns jobs}"
     build_module
-    need rdma peers plot mpi
+    need peers plot mpi
+    build_userspace
+    need_other_mpis
     find_ucx_source
     quietly "Building the benchmarks" stage_bench
 

@@ -57,12 +57,13 @@ host_tests() {
     with_loom test
     with_sanitizer
     "$HARNESS/build-errors" "$KDIR" "${KERNEL_MAKE[@]}"
+    "$HARNESS/site-hooks" "$WORK/site"
 }
 
 test_host() {
     local message="Running the host tests"
     prepare_kernel
-    need portable rdma peers git
+    need portable rdma peers git slurm
     quietly "$message" host_tests
     grep -oE '[0-9]+ passed[;,] [0-9]+ failed' "$(log_for "$message")" |
         awk '{ passed += $1; failed += $3 } END { print "host:", passed, "passed,", failed, "failed" }'

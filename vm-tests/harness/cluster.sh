@@ -16,7 +16,7 @@ stage_cluster() {
         CARGO_TARGET_DIR="$WORK/site-target"
     stage_cargo -p vm-tests --all-features --test vm-tests
     make -C vm-tests/c STAGE="$STAGE" CONTAINERS=$CONTAINERS OLD_ROOT="$OLD_GLIBC_ROOT" OLD_CC="$WORK/old-cc" \
-        "$STAGE"/{bin/mpi,bin/rcache,images}
+        "$STAGE"/{bin/mpi,bin/rcache,bin/slurmstepd,images}
 }
 
 # cluster_guest RUN_DIR NUMBER: its one link is a socket, whose other end is the other guest's.

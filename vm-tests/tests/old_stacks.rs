@@ -30,12 +30,9 @@ fn ucx_1_13_is_right_with_the_preload_lost() {
 #[test]
 fn libfabric_1_17_has_its_cache_replaced() {
     assert!(old("", "fabric changes").contains(STALE));
-    let with_a_gpu = "sh -c 'touch /dev/kfd; trap \"rm /dev/kfd\" EXIT; \"$@\"' sh";
-    for before in ["", with_a_gpu] {
-        let output = old(&format!("{before} ummunotify run --require"), "fabric changes domains");
-        let scenes = format!("cached\n{FRESH}two domains: fresh and cached\n");
-        assert!(output.starts_with(&scenes) && output.contains("1.17 is replaced"), "{output}");
-    }
+    let output = old("ummunotify run --require", "fabric changes domains");
+    let scenes = format!("cached\n{FRESH}two domains: fresh and cached\n");
+    assert!(output.contains(&scenes) && output.contains("1.17 is replaced"), "{output}");
 }
 
 fn loader(version: &str) -> String {

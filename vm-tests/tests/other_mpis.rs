@@ -2,8 +2,11 @@
 
 use crate::integration::{
     mpi::{follows_a_spawn, MTL_OFI, OPEN_MPI, PML_UCX},
+    prints,
     states::{cross, Stack, Way},
 };
+
+use vm_tests::system::Module;
 
 fn try_each(program: &'static str, starts: &[(String, &'static str)]) {
     let stack = |(start, best): &(String, _)| Stack {
@@ -63,4 +66,29 @@ fn spawned_workers_are_launched_as_their_parent_was() {
         follows_a_spawn(mpich, &format!("other-mpich {scene}"), "replaced");
         follows_a_spawn(&open_mpi, &format!("other-conda {scene}"), "watched");
     }
+}
+
+/// The preload must never cost UCX its cache of GPU memory, and a job that loses the preload must still run.
+#[test]
+fn ucx_registers_gpu_memory_no_more_often_with_us() {
+    let registrations = |libraries: &str, launcher: &str, verdict: &str| -> u32 {
+        let command =
+            format!("{libraries} vm-tests/c/with-gpudirect {launcher} $STAGE/bin/gpu-ucp");
+        let output = prints(&command, &["right, with ", verdict]);
+        output.split("right, with ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+    };
+    let stock = registrations("", "", "");
+    assert_eq!(stock, 6, "each of three pairs of buffers is registered once");
+    assert_eq!(registrations("", "ummunotify run --require", "is watched"), stock);
+    assert_eq!(
+        registrations(
+            "LD_LIBRARY_PATH=$STAGE/inlined-conda",
+            "ummunotify run --require",
+            "is replaced"
+        ),
+        stock
+    );
+    registrations("", "ummunotify run start raw", "");
+    let _module = Module::unloaded();
+    assert_eq!(registrations("", "ummunotify run", "stays on for GPU memory"), stock);
 }

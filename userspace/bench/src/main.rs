@@ -36,6 +36,8 @@ fn main() -> ExitCode {
             ("neighbours", _) => in_child(neighbours::run),
             ("jobs", _) => in_child(preload_costs::jobs),
             ("preload", _) => in_child(preload_costs::hits),
+            ("starts", _) => in_child(preload_costs::starts),
+            ("gpu", _) => in_child(preload_costs::gpu),
             ("patterns", only) => in_child(|| preload_costs::patterns(only)),
             _ => return usage(),
         }
@@ -51,7 +53,7 @@ fn usage() -> ExitCode {
     eprintln!("  on the host:  native");
     eprintln!(
         "  in the guest: hits coverage peers sizes[=DATA] growth large register unmap holds files \
-         neighbours preload patterns[=ONE] jobs"
+         neighbours preload starts gpu patterns[=ONE] jobs"
     );
     ExitCode::FAILURE
 }

@@ -141,9 +141,11 @@ static double after_fork(void)
 static double child(void)
 {
 	extern char **environ;
-	char *argv[] = { "/bin/true", NULL };
+	char *argv[] = { getenv("CHILD") ?: "/bin/true", NULL };
 	pid_t pid;
 
+	if (getenv("CHILD_PRELOAD"))
+		setenv("LD_PRELOAD", getenv("CHILD_PRELOAD"), 1);
 	return LEAST(10, , (posix_spawn(&pid, argv[0], NULL, NULL, argv, environ), wait(NULL)));
 }
 

@@ -22,7 +22,7 @@ pub fn hits() {
         ("Open MPI's `rcache`, one thread", "", "patterns rcache", "watched"),
         ("the same, with `MPI_THREAD_MULTIPLE`", "", "patterns threads", "watched"),
         ("libfabric: `fi_mr_reg` and close", "", "patterns fabric", "watched"),
-        ("UCP of an unknown release", "LD_LIBRARY_PATH=$STAGE/future", "patterns ucp", "replaced"),
+        ("UCP of an unknown release", "LD_LIBRARY_PATH=$STAGE/future", "patterns ucp", "watched"),
         ("libfabric, linked statically", "", "patterns-static fabric", "replaced"),
     ] {
         let [stock, ours] = both(before, &format!("{command} hit 1"), state);
@@ -38,11 +38,51 @@ pub fn hits() {
         ("posts 4 MiB, after a page of another registration was freed", "beside", 4 << 10),
     ] {
         let cells = [kib << 10, 10 * (kib << 10)].map(|bytes| {
-            let [stock, ours] = both("", &format!("stranger time {what} {bytes}"), "checked");
+            let [stock, ours] = both("", &format!("handwritten time {what} {bytes}"), "checked");
             format!("{stock} | {}", ours - stock)
         });
         println!("| {name} | {} |", cells.join(" | "));
     }
+}
+
+pub fn gpu() {
+    let columns = [
+        "entries",
+        "ours",
+        "ours, for one thread",
+        "the driver's call, in each of ours",
+        "UCP: `ucp_mem_map` and unmap",
+    ];
+    table("A hit on GPU memory, and its release (instructions)", &columns);
+    let numbers = |command: String| {
+        Vec::from_iter(sh(&format!("{SETTINGS}; {command}")).lines().flat_map(str::parse::<u64>))
+    };
+    for entries in [20, 200] {
+        let [shared, local] = [128, 130].map(|flags| {
+            numbers(format!("LD_LIBRARY_PATH=$STAGE/release/lib gpu time {flags} {entries}"))
+        });
+        let ucp = numbers(format!("vm-tests/c/with-gpudirect gpu-ucp {entries}"));
+        println!("| {entries} | {} | {} | {} | {} |", shared[0], local[0], shared[1], ucp[0]);
+    }
+}
+
+pub fn starts() {
+    table("Starting a program and waiting for it (instructions)", &["program", "stock", "added"]);
+    for (name, before) in [
+        ("`/bin/true`", ""),
+        ("a static program of 1 MB", "CHILD=$STAGE/bin/static-1"),
+        ("a static program of 100 MB", "CHILD=$STAGE/bin/static-100"),
+    ] {
+        let [stock, ours] = both(before, "patterns none child 1", "ummunotify:");
+        println!("| {name} | {stock} | {} |", ours - stock);
+    }
+    let empty =
+        sh("CHILD_PRELOAD=$STAGE/lib/libempty.so patterns none child 1; patterns none child 1");
+    let [with, without] = [0, 1].map(|at| empty.lines().nth(at).unwrap().parse::<i64>().unwrap());
+    println!(
+        "| `/bin/true`, with an empty preload in place of ours | {without} | {} |",
+        with - without
+    );
 }
 
 /// The guest has one clock, so a figure is for both ranks and the kernel's side of Soft-RoCE.
@@ -83,9 +123,5 @@ pub fn patterns(only: &str) {
                 ours_large - large
             );
         }
-    }
-    if only.is_empty() || only == "child" {
-        let [stock, ours] = both("", "patterns none child 1", "ummunotify:");
-        println!("| starting `/bin/true` | | {stock} | {} | | |", ours - stock);
     }
 }

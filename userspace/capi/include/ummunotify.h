@@ -104,8 +104,9 @@ static inline bool ummunotify_changed(const ummunotify_monitor *monitor) {
 #define UMMUNOTIFY_POLICY_OFF 3
 
 /**
- * Have a thread release the pins of freed memory while nobody calls the cache. That is the default,
- * unless `UMMUNOTIFY_CACHE_OWN_THREADS` is set.
+ * Have a thread release the pins of freed memory while nobody calls the cache. It is the default for a
+ * cache over libibverbs. With callbacks, set it only if `deregister_region` takes no lock that a caller
+ * of the cache may hold, such as Python's GIL.
  */
 #define UMMUNOTIFY_CACHE_REAPER 1
 
@@ -138,13 +139,19 @@ static inline bool ummunotify_changed(const ummunotify_monitor *monitor) {
 
 /**
  * Deregister only on threads that use the cache. Freed memory then stays pinned until the next call,
- * so the default size is smaller.
+ * so the default size is smaller. It is the default for a cache with callbacks.
  */
 #define UMMUNOTIFY_CACHE_OWN_THREADS 64
 
 /**
+ * Cache memory from `cudaMalloc` or `hipMalloc` too, as UMMUNOTIFY_GPU_MEMORY=1 does. An idle entry can
+ * keep freed GPU memory alive until the reaper notices, or without one until the next miss on GPU memory.
+ */
+#define UMMUNOTIFY_CACHE_GPU_MEMORY 128
+
+/**
  * Keeps registrations for reuse. Once a call that replaces memory has returned, no thread's get
- * returns the old registration. GPU memory is out of scope.
+ * returns the old registration.
  */
 typedef struct ummunotify_cache ummunotify_cache;
 
@@ -222,9 +229,9 @@ typedef struct ummunotify_stats {
  * Pins memory for a device.
  *
  * The callbacks run on any thread that uses the cache or puts a handle, and perhaps at the same
- * time. `deregister_region` also runs on the library's own thread, to unpin freed memory, and in a
- * get on another cache that needs memory. Those calls never overlap any other callback of this
- * cache's, and `UMMUNOTIFY_CACHE_OWN_THREADS` keeps them on threads that use it.
+ * time. With `UMMUNOTIFY_CACHE_REAPER`, `deregister_region` also runs on the library's own thread, to
+ * unpin freed memory, and in a get on another cache that needs memory. Those calls never overlap any
+ * other callback of this cache's.
  */
 typedef struct ummunotify_backend {
   /**
@@ -369,6 +376,20 @@ int ummunotify_cache_get_buffer(const struct ummunotify_cache *cache,
                                 size_t length,
                                 uint32_t access,
                                 struct ummunotify_handle **out);
+
+/**
+ * Like a get, but it stores null and returns 0 where that would register. It is for async code, which can
+ * then hand the miss to a thread that may block.
+ *
+ * # Safety
+ *
+ * As for a get.
+ */
+int ummunotify_cache_try_get(const struct ummunotify_cache *cache,
+                             const void *address,
+                             size_t length,
+                             uint32_t access,
+                             struct ummunotify_handle **out);
 
 /**
  * Like a get, but it makes a registration of its own, which ends with its last put.

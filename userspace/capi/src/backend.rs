@@ -37,9 +37,9 @@ const _: () = assert!(
 /// Pins memory for a device.
 ///
 /// The callbacks run on any thread that uses the cache or puts a handle, and perhaps at the same
-/// time. `deregister_region` also runs on the library's own thread, to unpin freed memory, and in a
-/// get on another cache that needs memory. Those calls never overlap any other callback of this
-/// cache's, and `UMMUNOTIFY_CACHE_OWN_THREADS` keeps them on threads that use it.
+/// time. With `UMMUNOTIFY_CACHE_REAPER`, `deregister_region` also runs on the library's own thread, to
+/// unpin freed memory, and in a get on another cache that needs memory. Those calls never overlap any
+/// other callback of this cache's.
 #[repr(C)]
 pub struct CBackend {
     /// Registers a page-aligned range, which may be wider than what was asked for, and stores
@@ -96,7 +96,7 @@ impl Pinner {
             rejects_unmapped: backend.rejects_unmapped,
             turns: RwLock::new(()),
         };
-        Ok(Self { way, max_len, stays_on_own_threads: false })
+        Ok(Self { way, max_len, stays_on_own_threads: true })
     }
 
     pub(crate) fn verbs(verbs: RawVerbs) -> Self {

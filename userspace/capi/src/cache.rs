@@ -13,7 +13,7 @@ use std::{
 use ummunotify::{Access, Cache, Error, LocalCache, Mode};
 
 /// Keeps registrations for reuse. Once a call that replaces memory has returned, no thread's get
-/// returns the old registration. GPU memory is out of scope.
+/// returns the old registration.
 pub struct CCache(pub(crate) Kind);
 
 pub(crate) enum Kind {
@@ -191,6 +191,36 @@ pub unsafe extern "C" fn ummunotify_cache_get_buffer(
         }
         get_with!(cache, access, out, |cache, access| cache.get_at(address, 0, access))
     }
+}
+
+/// Like a get, but it stores null and returns 0 where that would register. It is for async code, which can
+/// then hand the miss to a thread that may block.
+///
+/// # Safety
+///
+/// As for a get.
+#[no_mangle]
+pub unsafe extern "C" fn ummunotify_cache_try_get(
+    cache: Option<&CCache>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<*mut CHandle>>,
+) -> c_int {
+    create(out, || {
+        let (range, access) = (range(address, length)?, access_from(access)?);
+        // SAFETY: Our caller makes the same promise.
+        Ok(unsafe {
+            match &required(cache, "cache")?.0 {
+                Kind::Local(cache) => {
+                    cache.try_get(range, access)?.map_or(null_mut(), handle::local)
+                }
+                Kind::Shared(cache) => {
+                    cache.try_get(range, access)?.map_or(null_mut(), handle::shared)
+                }
+            }
+        })
+    })
 }
 
 /// Like a get, but it makes a registration of its own, which ends with its last put.

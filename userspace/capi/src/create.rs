@@ -24,8 +24,9 @@ pub const UMMUNOTIFY_POLICY_REQUIRED: u32 = 2;
 /// Register for each get.
 pub const UMMUNOTIFY_POLICY_OFF: u32 = 3;
 
-/// Have a thread release the pins of freed memory while nobody calls the cache. That is the default,
-/// unless `UMMUNOTIFY_CACHE_OWN_THREADS` is set.
+/// Have a thread release the pins of freed memory while nobody calls the cache. It is the default for a
+/// cache over libibverbs. With callbacks, set it only if `deregister_region` takes no lock that a caller
+/// of the cache may hold, such as Python's GIL.
 pub const UMMUNOTIFY_CACHE_REAPER: u32 = 1;
 /// Only the thread that creates the cache uses it and its handles, which makes hits faster.
 pub const UMMUNOTIFY_CACHE_ONE_THREAD: u32 = 2;
@@ -40,8 +41,11 @@ pub const UMMUNOTIFY_CACHE_REMOTE_KEYS: u32 = 16;
 /// Let a get hit a longer entry even where the memlock limit binds. Its handle keeps all of that pinned.
 pub const UMMUNOTIFY_CACHE_PARTIAL_HITS: u32 = 32;
 /// Deregister only on threads that use the cache. Freed memory then stays pinned until the next call,
-/// so the default size is smaller.
+/// so the default size is smaller. It is the default for a cache with callbacks.
 pub const UMMUNOTIFY_CACHE_OWN_THREADS: u32 = 64;
+/// Cache memory from `cudaMalloc` or `hipMalloc` too, as UMMUNOTIFY_GPU_MEMORY=1 does. An idle entry can
+/// keep freed GPU memory alive until the reaper notices, or without one until the next miss on GPU memory.
+pub const UMMUNOTIFY_CACHE_GPU_MEMORY: u32 = 128;
 
 /// The options of a cache. Zero it first: 0 means the default.
 #[repr(C)]
@@ -64,7 +68,7 @@ pub struct Options {
 
 impl Options {
     fn build(&self, builder: Builder<Pinner>) -> Result<*mut CCache> {
-        if self.flags >= 2 * UMMUNOTIFY_CACHE_OWN_THREADS || self.reserved != [0; 4] {
+        if self.flags >= 2 * UMMUNOTIFY_CACHE_GPU_MEMORY || self.reserved != [0; 4] {
             let message = "the options have an unknown flag, or a reserved field that is not 0";
             return Err(Failure::invalid(message.into()));
         }
@@ -91,6 +95,7 @@ impl Options {
             (UMMUNOTIFY_CACHE_NO_MERGING, Builder::merging, false),
             (UMMUNOTIFY_CACHE_REMOTE_KEYS, Builder::remote_keys, true),
             (UMMUNOTIFY_CACHE_PARTIAL_HITS, Builder::partial_hits, true),
+            (UMMUNOTIFY_CACHE_GPU_MEMORY, Builder::gpu_memory, true),
         ];
         for (_, set, value) in switches.into_iter().filter(|switch| has(switch.0)) {
             builder = set(builder, value);
@@ -109,8 +114,9 @@ fn build(
     mut pinner: Pinner,
     peer_end: Option<usize>,
 ) -> Result<*mut CCache> {
-    pinner.stays_on_own_threads =
-        options.is_some_and(|it| it.flags & UMMUNOTIFY_CACHE_OWN_THREADS != 0);
+    let has = |flag: u32| options.is_some_and(|it| it.flags & flag != 0);
+    pinner.stays_on_own_threads &= !has(UMMUNOTIFY_CACHE_REAPER);
+    pinner.stays_on_own_threads |= has(UMMUNOTIFY_CACHE_OWN_THREADS);
     let builder = peer_end.into_iter().fold(Cache::builder(pinner), Builder::attachments);
     options.unwrap_or(&Options::default()).build(builder)
 }

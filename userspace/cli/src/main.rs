@@ -15,7 +15,7 @@ use std::{
     io::{self, Write},
     process::ExitCode,
 };
-use ummunotify_stacks::verdict::{is_an_escape, say, tame};
+use ummunotify_report::verdict::{is_a_control, say};
 
 /// Protects MPI jobs from stale memory registrations, and checks this node's ummunotify module.
 #[derive(Parser)]
@@ -73,9 +73,6 @@ enum Command {
     /// Print a shell's completions, which `make install` does
     #[command(hide = true)]
     Completions { shell: clap_complete::Shell },
-    /// For the Slurm plugin
-    #[command(hide = true)]
-    Tally(report::tally::Options),
     /// For the task prolog
     #[command(hide = true)]
     TaskProlog,
@@ -96,7 +93,7 @@ fn print(report: &(impl Display + serde::Serialize), json: bool) -> io::Result<(
     // JSON allows some characters in a string that a terminal would act on.
     let mut text = String::new();
     for c in serde_json::to_string_pretty(report)?.chars().chain(['\n']) {
-        match c != '\n' && is_an_escape(c) {
+        match c != '\n' && is_a_control(c) {
             true => text += &format!("\\u{:04x}", u32::from(c)),
             false => text.push(c),
         }
@@ -132,10 +129,6 @@ fn obey(Arguments { command, json }: Arguments) -> Result<ExitCode, Box<dyn Erro
                 (visible(&Arguments::command()).version(env!("CARGO_PKG_VERSION")), Vec::new());
             clap_complete::generate(shell, &mut command, "ummunotify", &mut text);
             write(text).map(|()| true)?
-        }
-        Command::Tally(options) => {
-            write(report::tally::line(&options)?.map(|line| tame(&line)).unwrap_or_default())
-                .map(|()| true)?
         }
         Command::TaskProlog => write(run::prolog::lines()).map(|()| true)?,
         Command::Selftest(format) => {

@@ -15,7 +15,7 @@ use ummunotify_selftest::{
 /// The order is that in which a way's cases decide its verdict: the greatest wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Verdict {
+enum Grade {
     NotOffered,
     /// The kernel left the pinned page alone, so a silent module would have done as well.
     Harmless,
@@ -29,7 +29,7 @@ enum Verdict {
 #[derive(Serialize)]
 struct Case {
     memory: &'static str,
-    verdict: Verdict,
+    verdict: Grade,
     oracle: Option<Oracle>,
     /// Whether the pinned page really stopped being the one at its address.
     replaced: bool,
@@ -41,12 +41,12 @@ impl Case {
         let (oracle, replaced) =
             trial.as_ref().map_or((None, false), |seen| (Some(seen.oracle), seen.went_stale));
         let (verdict, reason) = match trial {
-            Ok(seen) if seen.is_miss() => (Verdict::Missed, None),
+            Ok(seen) if seen.is_miss() => (Grade::Missed, None),
             // A race is won by keeping the pin good.
-            Ok(seen) if seen.went_stale || is_a_race => (Verdict::Caught, None),
-            Ok(_) => (Verdict::Harmless, None),
-            Err(Obstacle::NotOffered(reason)) => (Verdict::NotOffered, Some(reason)),
-            Err(Obstacle::Failed(reason)) => (Verdict::Failed, Some(reason)),
+            Ok(seen) if seen.went_stale || is_a_race => (Grade::Caught, None),
+            Ok(_) => (Grade::Harmless, None),
+            Err(Obstacle::NotOffered(reason)) => (Grade::NotOffered, Some(reason)),
+            Err(Obstacle::Failed(reason)) => (Grade::Failed, Some(reason)),
         };
         Self { memory: kind.name(), verdict, oracle, replaced, reason }
     }
@@ -55,13 +55,13 @@ impl Case {
 #[derive(Serialize)]
 struct Outcome {
     name: &'static str,
-    verdict: Verdict,
+    verdict: Grade,
     cases: Vec<Case>,
 }
 
 impl Outcome {
     fn new(name: &'static str, cases: Vec<Case>) -> Self {
-        let verdict = cases.iter().map(|case| case.verdict).max().unwrap_or(Verdict::NotOffered);
+        let verdict = cases.iter().map(|case| case.verdict).max().unwrap_or(Grade::NotOffered);
         Self { name, verdict, cases }
     }
 }
@@ -98,17 +98,17 @@ pub fn run() -> Report {
     }
     for race in RACES {
         let case = Case::new(race.kind(), race.run(&Oracle::ALL), true);
-        if let (Verdict::NotOffered, Some(reason)) = (case.verdict, &case.reason) {
+        if let (Grade::NotOffered, Some(reason)) = (case.verdict, &case.reason) {
             report.races_not_run.insert(race.name, reason.clone());
         }
         report.results.push(Outcome::new(race.name, vec![case]));
     }
     // With nothing caught, nothing was proved.
-    report.passed = report.results.iter().map(|way| way.verdict).max() == Some(Verdict::Caught);
+    report.passed = report.results.iter().map(|way| way.verdict).max() == Some(Grade::Caught);
     report
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for Grade {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::NotOffered => "not offered",
@@ -127,7 +127,7 @@ impl fmt::Display for Outcome {
         for case in &self.cases {
             let story = match (&case.reason, case.verdict) {
                 (Some(reason), verdict) => format!(" ({verdict}: {reason})"),
-                (None, Verdict::Missed) => " (stale, with no event)".into(),
+                (None, Grade::Missed) => " (stale, with no event)".into(),
                 (None, _) if case.replaced => String::new(),
                 (None, _) => " (the pin stayed good)".into(),
             };
@@ -145,7 +145,7 @@ impl fmt::Display for Report {
         }
         self.results.iter().try_for_each(|outcome| outcome.fmt(f))?;
         for (kind, reason) in &self.memory_not_offered {
-            writeln!(f, "{}  {:27}  {reason}", Verdict::NotOffered, format!("{kind} memory"))?;
+            writeln!(f, "{}  {:27}  {reason}", Grade::NotOffered, format!("{kind} memory"))?;
         }
         let cases = || self.results.iter().flat_map(|outcome| &outcome.cases);
         let used =
@@ -164,11 +164,11 @@ impl fmt::Display for Report {
             f,
             "\n{result} on Linux {}: {} caught, {} harmless, {} missed, {} failed to run, {} not offered. Pins: {}.",
             self.kernel,
-            count(Verdict::Caught),
-            count(Verdict::Harmless),
-            count(Verdict::Missed),
-            count(Verdict::Failed),
-            count(Verdict::NotOffered),
+            count(Grade::Caught),
+            count(Grade::Harmless),
+            count(Grade::Missed),
+            count(Grade::Failed),
+            count(Grade::NotOffered),
             if used.is_empty() { "none could be made".into() } else { used.join(" and ") },
         )
     }

@@ -5,67 +5,54 @@
 
 use crate::{
     adapters,
-    claims::{Claim, Fate},
-    host::{self, politely, Caller, Next, Object},
+    host::{self, preserving_thread_state, Caller, Next, Object},
+    instances::{Instance, Mode},
 };
 use std::{
     ffi::{c_char, CStr, CString},
     ptr,
 };
-use ummunotify_stacks::{environment::WAS, Stack, Switch};
-
-// SAFETY: That is its type.
-static GETENV: Next<unsafe extern "C" fn(*const c_char) -> *const c_char> =
-    unsafe { Next::new(c"getenv") };
+use ummunotify_launch::environment;
+use ummunotify_stacks::{Stack, Switch};
 
 /// A variable's value. Like any result of `getenv`, it is good until the variable is changed.
 pub(crate) type Value = Option<&'static CStr>;
 
-pub(crate) fn prepare() {
-    GETENV.get();
-}
-
 /// What is really in the environment.
 fn real(name: &CStr) -> Value {
-    // SAFETY: The name is a string, and so is any result. `environ` is null, or a list of strings.
+    // SAFETY: That is its type.
+    static GETENV: Next<unsafe extern "C" fn(*const c_char) -> *const c_char> =
+        unsafe { Next::new(c"getenv") };
+    // SAFETY: The name is a string, and so is any result.
     unsafe {
-        let value = match GETENV.known() {
-            Some(getenv) => getenv(name.as_ptr()),
-            // An allocator may ask while it starts, when `dlsym` must not be called.
-            None => {
-                let entries = crate::follow::strings(crate::follow::environ());
-                let value = ummunotify_stacks::environment::find(entries, name.to_bytes());
-                value.map_or(ptr::null(), |value| value.as_ptr().cast())
-            }
-        };
-        (!value.is_null()).then(|| CStr::from_ptr(value))
+        Some(GETENV.get()?(name.as_ptr())).filter(|it| !it.is_null()).map(|it| CStr::from_ptr(it))
     }
 }
 
 /// What the variable `name` would be without the launcher.
-fn users(switch: &Switch, name: &[u8]) -> Value {
-    let read = |pieces: &[&[u8]]| real(&CString::new(pieces.concat()).ok()?);
-    let value = read(&[name]);
-    if switch.is_ours(value.map(CStr::to_bytes)) {
-        return read(&[WAS.as_bytes(), name]);
-    }
-    value
+fn users(name: &[u8]) -> Value {
+    let read = |name: &[u8]| Some(real(&CString::new(name).ok()?)?.to_bytes());
+    let bytes = environment::users_value(name, read)?;
+    // SAFETY: The bytes are those of a string that `getenv` has returned.
+    Some(unsafe { CStr::from_ptr(bytes.as_ptr().cast()) })
+}
+
+/// The same, as text.
+pub(crate) fn users_text(name: &str) -> Option<String> {
+    users(name.as_bytes()).map(|value| value.to_string_lossy().into())
 }
 
 /// Whether a library that passes us by finds the cache of `stack` off.
 pub(crate) fn are_off(stack: &Stack) -> bool {
     stack.switches.iter().all(|switch| {
         let value = CString::new(switch.name).ok().and_then(|name| real(&name));
-        let value = value.map(CStr::to_bytes);
-        switch.is_ours(value) || !switch.overrides(switch.name.as_bytes(), value)
+        !switch.overrides(switch.name.as_bytes(), value.map(CStr::to_bytes))
     })
 }
 
-/// The name of the stack's main switch, if the user has asked for no cache with it.
-pub(crate) fn declined_by(stack: &'static Stack) -> Option<&'static str> {
-    let main = &stack.switches[0];
-    let value = users(main, main.name.as_bytes())?;
-    main.is_declined_by(value.to_bytes()).then_some(main.name)
+/// The variable with which the user has asked for no cache, if there is one.
+pub(crate) fn declined_by(stack: &Stack) -> Option<&'static str> {
+    stack.declined_by(users_text)
 }
 
 /// A library's call of `getenv` for a switch.
@@ -83,7 +70,7 @@ impl Question<'_> {
     /// The answer that turns the cache off.
     pub(crate) fn off(&self) -> Value {
         if self.needs_overriding() {
-            return self.switch.off;
+            return Some(self.switch.off);
         }
         self.users
     }
@@ -92,8 +79,8 @@ impl Question<'_> {
         self.switch.overrides(self.name, self.users.map(CStr::to_bytes))
     }
 
-    pub(crate) fn answer(&self, fate: &Fate) -> Value {
-        if fate.is_on() {
+    pub(crate) fn answer(&self, mode: &Mode) -> Value {
+        if mode.is_on() {
             return self.users;
         }
         self.off()
@@ -104,38 +91,42 @@ impl Question<'_> {
         self.stack.library.is_some_and(|library| self.asker.is_called(library))
     }
 
-    /// The answer for a copy of a stack that no adapter can reach.
-    pub(crate) fn answer_without_an_adapter(&self) -> Value {
-        let Self { stack, switch, asker, .. } = self;
-        let fate = if stack.releases.is_empty() && !switch.is_always_set && !self.needs_overriding()
-        {
-            Fate::Harmless
-        } else {
-            let obstacle = match stack.library {
-                Some(_) => "it is not a shared library of its own",
-                None => "this ummunotify cannot watch its cache",
-            };
-            Fate::decide(declined_by(stack), Some(obstacle))
-        };
-        let answer = self.answer(&fate);
-        Claim::new(stack, asker, &format!("{stack} in {}", asker.path().display()), fate).make();
-        answer
+    /// The mode of a copy of a stack that no adapter can reach.
+    pub(crate) fn mode_without_an_adapter(&self) -> Mode {
+        match self.stack.library {
+            None if !self.switch.is_always_set && !self.needs_overriding() => Mode::Harmless,
+            None => Mode::decide(
+                declined_by(self.stack),
+                Some("this ummunotify cannot watch its cache"),
+            ),
+            Some(_) => {
+                Mode::decide(declined_by(self.stack), Some("it is not a shared library of its own"))
+            }
+        }
+    }
+
+    /// Records the mode of such a copy.
+    pub(crate) fn add_the_asker(&self, mode: Mode) -> &'static Mode {
+        let name = format!("{} in {}", self.stack, self.asker.path().display());
+        &Instance::new(self.stack, &self.asker, &name, mode).add().mode
     }
 }
 
 #[cold]
 fn answer(stack: &'static Stack, switch: &'static Switch, name: &CStr, caller: Caller) -> Value {
     let Some(asker) = Object::holding(caller).filter(|it| !it.is_ours()) else { return real(name) };
-    let users = users(switch, name.to_bytes());
-    let question = Question { stack, switch, name: name.to_bytes(), asker, users };
+    let question =
+        Question { stack, switch, name: name.to_bytes(), asker, users: users(name.to_bytes()) };
+    let is_the_stack = question.is_from_the_library()
+        || Instance::of(stack, &question.asker).is_some()
+        || question.asker.holds(stack.signature);
     if !host::is_active() {
-        users
-    } else if question.is_from_the_library() {
+        question.users
+    } else if is_the_stack {
+        ummunotify_report::verdict::is_standard_error_intact();
         adapters::answer(&question)
-    } else if Claim::of(stack, &question.asker).is_some() || question.asker.holds(stack.mark) {
-        question.answer_without_an_adapter()
     } else {
-        // It may be a tool that passes the question on for the library, or a mere onlooker.
+        // It may be a tool that passes the question on for the library, or code that is only curious.
         real(name)
     }
 }
@@ -148,7 +139,7 @@ unsafe extern "C" fn ummunotify_rs_getenv(name: *const c_char, caller: Caller) -
     // SAFETY: libc, too, takes it for a string.
     let name = unsafe { CStr::from_ptr(name) };
     let value = match Switch::named(name.to_bytes()) {
-        Some((stack, switch)) => politely(|| answer(stack, switch, name, caller)),
+        Some((stack, switch)) => preserving_thread_state(|| answer(stack, switch, name, caller)),
         None => real(name),
     };
     value.map_or(ptr::null(), CStr::as_ptr)

@@ -4,11 +4,12 @@
 //! its switches proves nothing. What does is a reference to `getenv` that does not lead to us.
 
 use crate::{
-    claims::{Claim, Fate},
-    host::{bindings, Object},
+    host::{dynamic::bindings, Object},
+    instances::{Instance, Mode},
     switches,
 };
-use ummunotify_stacks::{verdict, Stack, STACKS};
+use ummunotify_report::verdict;
+use ummunotify_stacks::{Stack, LIBFABRIC, STACKS};
 
 const WHY: &str = "its calls are bound past us, as under RTLD_DEEPBIND";
 
@@ -17,26 +18,28 @@ fn libraries() -> Vec<(&'static Stack, Object, Object)> {
     let stack_of = |object: &Object| {
         STACKS.into_iter().find(|stack| stack.library.is_some_and(|it| object.is_called(it)))
     };
-    let references = bindings::to(&[c"getenv"], |object| stack_of(object).is_some()).into_iter();
+    let references = bindings(&[c"getenv"], |object| stack_of(object).is_some()).into_iter();
     let resolved = references.filter(|it| !it.importer.span.contains(&it.target));
     let elsewhere = resolved.filter_map(|reference| {
         let target = Object::holding(reference.target).filter(|target| !target.is_ours())?;
         Some((stack_of(&reference.importer)?, reference.importer, target))
     });
-    elsewhere.filter(|(stack, library, _)| Claim::of(stack, library).is_none()).collect()
+    elsewhere.filter(|(stack, library, _)| Instance::of(stack, library).is_none()).collect()
 }
 
-fn claim(stack: &'static Stack, library: &Object) -> Claim {
-    let fate = match Fate::decide(switches::declined_by(stack), Some(WHY)) {
-        _ if !switches::are_off(stack) => Fate::Kept(format!("{WHY}, and its cache is not off")),
-        fate => fate,
+fn instance(stack: &'static Stack, library: &Object) -> Instance {
+    let why = stack.cost.map_or(WHY.into(), |cost| format!("{WHY}, and so {cost}"));
+    let mode = match Mode::decide(switches::declined_by(stack), Some(&why)) {
+        _ if !switches::are_off(stack) => Mode::LeftOn(format!("{WHY}, and its cache is not off")),
+        mode if *stack == LIBFABRIC => mode.emptied(),
+        mode => mode,
     };
-    Claim::new(stack, library, &format!("{stack} ({})", library.path().display()), fate)
+    Instance::new(stack, library, &format!("{stack} ({})", library.path().display()), mode)
 }
 
-/// Makes their claims, for the sake of a pin that has come to us all the same.
-pub(crate) fn make_claims() {
-    libraries().iter().for_each(|(stack, library, _)| _ = claim(stack, library).make());
+/// Adds their instances, for the sake of a pin that has come to us all the same.
+pub(crate) fn add_instances() {
+    libraries().iter().for_each(|(stack, library, _)| _ = instance(stack, library).add());
 }
 
 /// Tells the verdict of those that we have seen nothing of.
@@ -45,9 +48,10 @@ pub(crate) fn report() {
     let is_loaded = |stack: &&Stack| {
         stack.library.is_some_and(|name| objects.iter().any(|object| object.is_called(name)))
     };
-    for stack in STACKS.into_iter().filter(is_loaded).filter(|stack| !stack.doors.is_empty()) {
+    for stack in STACKS.into_iter().filter(is_loaded).filter(|stack| !stack.entry_points.is_empty())
+    {
         let is_its_own = |object: &Object| stack.helpers.iter().any(|it| object.is_called(it));
-        for reference in bindings::to(stack.doors, |object| !is_its_own(object)) {
+        for reference in bindings(stack.entry_points, |object| !is_its_own(object)) {
             let target = Object::holding(reference.target);
             if target.zip(stack.library).is_some_and(|(target, name)| target.is_called(name)) {
                 let name = format!("the {stack} cache of {}", reference.importer.path().display());
@@ -57,6 +61,6 @@ pub(crate) fn report() {
     }
     // Behind a tool's `getenv`, we would have seen the pins of a stack that was used.
     for (stack, library, _) in libraries().iter().filter(|it| it.2.is_called("libc.so")) {
-        claim(stack, library).announce();
+        instance(stack, library).announce();
     }
 }

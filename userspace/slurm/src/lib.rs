@@ -1,150 +1,144 @@
-//! A SPANK plugin that starts each of Slurm's tasks through the launcher, and ends the job's output with
-//! one line.
+//! A SPANK plugin that gives each of Slurm's tasks the launcher's environment.
 //!
-//! Slurm loads it into `srun` and `sbatch`, and into each node's `slurmstepd`, which is root's and forks
-//! the tasks. Whatever goes wrong here, the job goes on, unless it has required us.
+//! It runs as the user, just before the task's `exec`, and writes no file. Whatever goes wrong here, the job
+//! goes on, unless it has required us.
 
-mod helper;
-mod places;
 mod settings;
 mod spank;
 
-use places::Folders;
 use settings::Site;
-use spank::{say, Call, Hook};
+use spank::{say, Task};
 use std::{
-    fs::{self, File},
+    ffi::{CString, OsStr},
     os::unix::ffi::OsStrExt,
-    path::PathBuf,
-    process::{self, Stdio},
-    sync::{
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-        Mutex, PoisonError,
-    },
+    path::{Path, PathBuf},
+    process,
 };
-use ummunotify::Policy;
-use ummunotify_stacks::{
+use ummunotify::{Monitor, Policy};
+use ummunotify_launch::{
     edits,
-    environment::{Plan, KEEP, POLICY, TALLY},
-    slurm,
-    verdict::REFUSED,
+    environment::Plan,
+    job,
+    options::*,
+    program::{self, Reception},
 };
+use ummunotify_report::verdict::{self, REFUSED};
 
-static LAUNCHER_WORKS: AtomicBool = AtomicBool::new(false);
-static ENDED_TASKS: AtomicU32 = AtomicU32::new(0);
-
-/// The folders that this `srun` has made, each with the name of its step.
-static OUR_FOLDERS: Mutex<Vec<(String, PathBuf)>> = Mutex::new(Vec::new());
-
-fn obey(hook: Hook, call: &Call) {
-    let our_folders = || OUR_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
-    match (hook, call.items.is_remote) {
-        _ if call.items.is_extern => {}
-        (Hook::Prepare, true) => {
-            let _ = places::create_spool_file(call);
-            LAUNCHER_WORKS.store(helper::works(call), Relaxed);
-        }
-        (Hook::Prepare, false) => {
-            Site::new(&call.arguments).complaints.iter().for_each(|it| say(it))
-        }
-        (Hook::Launch, _) => {
-            let folder = Folders::new(call).filter(|it| !it.of_job.exists()).map(|it| it.of_step);
-            let folder = folder.filter(|folder| places::create_folder(folder).is_ok());
-            our_folders().extend(folder.map(|it| (step_name(call), it)));
-        }
-        (Hook::StartTask, _) => {
-            if call.items.task == 0 {
-                open_the_slip(call);
-            }
-            protect(call);
-        }
-        (Hook::EndTask, _) if ENDED_TASKS.fetch_add(1, Relaxed) + 1 < call.items.local_tasks => {}
-        // The second is for a step whose tasks have not all started.
-        (Hook::EndTask | Hook::End, true) => fill_in_the_slip(call),
-        (Hook::EndTask | Hook::End, false) => {
-            for (name, folder) in our_folders().drain(..) {
-                helper::tally(call, &name, vec!["--sum".into(), folder.into()], Stdio::null());
-            }
-        }
+fn start(task: &Task, site: &Site) {
+    let users = settings::users_policy(task);
+    if site.policy == Policy::Off && !matches!(users, Ok(Some(_))) {
+        return;
     }
-}
-
-fn step_name(call: &Call) -> String {
-    let job = slurm::job_name(|name| String::from_utf8(call.variable(name)?.into()).ok());
-    let job = job.unwrap_or(call.items.job.to_string());
-    match call.items.is_batch {
-        true => format!("job {job}"),
-        false => format!("step {job}.{}", call.items.step),
-    }
-}
-
-/// As the user. An empty slip shows that this node has yet to report.
-fn open_the_slip(call: &Call) {
-    let Some(folders) = Folders::new(call) else { return };
-    if call.items.is_batch {
-        let _ = places::create_folder(&folders.of_job);
-    }
-    folders.slips(call).iter().any(|slip| File::create_new(slip).is_ok());
-}
-
-/// As root, which opens only the spool file, and does not read even that.
-fn fill_in_the_slip(call: &Call) {
-    let path = places::spool_file(call);
-    let Ok(records) = File::open(&path) else { return };
-    let _ = fs::remove_file(path);
-    let mut options = Vec::new();
-    if let Some(folders) = Folders::new(call) {
-        options.extend(folders.slips(call).map(|slip| ["--slip".into(), slip.into()]));
-        options.extend(call.items.is_batch.then(|| ["--sum".into(), folders.of_job.into()]));
-    }
-    helper::tally(call, &step_name(call), options.concat(), records.into());
-}
-
-/// As the user, just before the task's `exec`.
-fn protect(call: &Call) {
-    let edit = |plan| {
-        for (name, value) in edits::of(&call.environment, plan) {
-            call.set(&name, value.as_deref());
+    let users = users.unwrap_or_else(|complaint| {
+        if task.is_first_on_its_node && task.is_on_the_first_node {
+            say(&complaint);
         }
-    };
-    let say_once = |message: &str| {
-        if call.items.task == 0 && call.items.node == 0 {
-            say(message);
-        }
-    };
-    let users = settings::users_policy(call).unwrap_or_else(|complaint| {
-        say_once(&complaint);
         None
     });
-    let policy = match (users, Site::new(&call.arguments).policy) {
-        (None, Policy::Off) => return,
-        (users, sites) => users.unwrap_or(sites),
+    // Only the user's own choice may reach the jobs that this one submits.
+    let choice = match (users, site.policy) {
+        (Some(users), _) => Some(format!("{users:?}").to_lowercase()),
+        (None, Policy::Required) => Some(REQUIRED_BY_THE_SITE.into()),
+        (None, _) => None,
     };
-    call.set(POLICY.as_bytes(), Some(format!("{policy:?}").to_lowercase().as_bytes()));
-    if policy == Policy::Off {
-        return edit(Plan::Undo);
+    task.set(POLICY.as_bytes(), choice.as_ref().map(String::as_bytes));
+    match users.unwrap_or(site.policy) {
+        Policy::Off => edit(task, Plan::Undo),
+        policy => protect(task, policy == Policy::Required),
     }
-    let tally = Some(places::spool_file(call)).filter(|path| path.exists());
-    call.set(TALLY.as_bytes(), tally.as_ref().map(|path| path.as_os_str().as_bytes()));
+}
 
-    let command = call.command.as_os_str().as_bytes();
-    let obstacle = if !LAUNCHER_WORKS.load(Relaxed) {
-        format!("{} does not start on this node", call.command.display())
-    } else if call.variable("SLURM_CONTAINER").is_some() || !call.command.exists() {
-        "the launcher is not in its container".into()
-    } else if call.program.ends_with(b"/") {
-        // Slurm completes that name only in the first word.
-        "--bcast names a folder, and not a file".into()
-    } else if call.prepend(&[command, b"run", b"--quiet", b"--for-site", b"--"]) {
-        return;
-    } else {
-        "Slurm would not let the launcher start it".into()
+fn edit(task: &Task, plan: Plan) {
+    for (name, value) in edits::on_this_node(&task.environment, plan, false) {
+        task.set(&name, value.as_deref());
+    }
+}
+
+fn c_string(path: &Path) -> CString {
+    CString::new(path.as_os_str().as_bytes()).unwrap_or_default()
+}
+
+/// Another plugin, such as Pyxis, may have moved this process into a container.
+fn within_reach(installed: &Path, name_inside: &str) -> Option<PathBuf> {
+    [Path::new(IN_A_CONTAINER).join(name_inside), installed.into()]
+        .into_iter()
+        .find(|path| path.exists())
+}
+
+fn protect(task: &Task, is_required: bool) {
+    // Slurm, too, looks in the working folder last.
+    let folders = [task.variable("PATH").unwrap_or_default(), b"."].join(&b':');
+    let file =
+        which::which_in(OsStr::from_bytes(&task.program), Some(OsStr::from_bytes(&folders)), ".");
+    let file = c_string(&file.unwrap_or_default());
+    let (reception, is_in_a_container) = (Reception::of(&file), Path::new(IN_A_CONTAINER).exists());
+    let is_reachable = task.variable("SLURM_CONTAINER").is_none();
+    let preload = within_reach(&task.preload, "libummunotify-preload.so").filter(|_| is_reachable);
+    let launcher = within_reach(&task.command, "ummunotify").filter(|it| {
+        is_reachable && which::which(it).is_ok() && Reception::of(&c_string(it)) == Reception::Loads
+    });
+
+    let obstacle = match reception.reason() {
+        _ if preload.is_none() => {
+            Some(format!("{} is missing on its node, or in its container", task.preload.display()))
+        }
+        // Most of a site's programs have no cache to speak of.
+        Some(reason) if is_in_a_container || program::may_use_a_transport(&file) => {
+            Some(reason.into())
+        }
+        _ => is_required.then(Monitor::open).and_then(Result::err).map(|error| error.to_string()),
     };
-    if policy == Policy::Required {
-        say(&format!("{obstacle}. A fresh cache is required, so the job stops"));
+    // A debugger would stop in the launcher, and a user's own preload may not load there. So it is only for
+    // what we cannot do here. Slurm completes a `--bcast` folder only in the first word.
+    let has_an_option =
+        [REPORT, TRACE].iter().any(|name| task.variable(name).is_some_and(|it| !it.is_empty()));
+    let wants_the_launcher =
+        reception == Reception::PassesOn || has_an_option || is_required && obstacle.is_some();
+    let usable = launcher.as_ref().filter(|_| wants_the_launcher && !task.program.ends_with(b"/"));
+    let must_stop = is_required && obstacle.is_some() && reception.reason().is_some();
+    if !must_stop
+        && usable.is_some_and(|it| {
+            task.prepend(&[it.as_os_str().as_bytes(), b"run", b"--for-site", b"--"])
+        })
+    {
+        return;
+    }
+
+    let keeps_caches = task.variable(KEEP).is_some_and(ummunotify::is_on);
+    let cannot_follow = (reception == Reception::PassesOn)
+        .then(|| format!("{} cannot take us into its image", task.command.display()));
+    if let Some(obstacle) = obstacle.or(cannot_follow) {
+        tell(task, &obstacle, is_required, keeps_caches);
+    }
+    let preload = preload.filter(|_| reception.is_harmless());
+    edit(
+        task,
+        Plan::Protect {
+            preload: preload.as_ref().map(|it| it.as_os_str().as_bytes()),
+            keeps_caches,
+        },
+    );
+    task.set(LAUNCH.as_bytes(), Some(BY_THE_SITE.as_bytes()));
+    task.set(LAUNCHER.as_bytes(), launcher.as_ref().map(|it| it.as_os_str().as_bytes()));
+}
+
+/// Gives bad news, once for each node. If a cache is required, the task ends here.
+fn tell(task: &Task, obstacle: &str, is_required: bool, keeps_caches: bool) {
+    let (program, host) = (String::from_utf8_lossy(&task.program), job::host());
+    let (heading, state) =
+        if keeps_caches { ("NOT protected", "unknown") } else { ("safe, but slower", "uncached") };
+    let end = if is_required { ". A fresh cache is required, so the job stops" } else { "" };
+    let message = format!("on {host}: {heading}: {program} is {state}: {obstacle}{end}");
+    if task.is_first_on_its_node {
+        if is_required || !task.variable(QUIET).is_some_and(ummunotify::is_on) {
+            say(&message);
+        }
+        verdict::log(&format!(
+            "job {}: {message}",
+            String::from_utf8_lossy(task.variable("SLURM_JOB_ID").unwrap_or(b"?"))
+        ));
+    }
+    if is_required {
         process::exit(REFUSED.into());
     }
-    let keeps_caches = call.variable(KEEP).is_some_and(ummunotify::is_on);
-    edit(Plan::Protect { preload: None, keeps_caches });
-    say_once(&format!("{} runs without the preload, since {obstacle}", step_name(call)));
 }

@@ -1,14 +1,12 @@
 //! What the user has asked for, and what the site has.
 
-use crate::spank::Call;
-use std::{
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
-    path::PathBuf,
-    sync::{Mutex, PoisonError},
-};
+use crate::spank::Task;
+use std::sync::{Mutex, PoisonError};
 use ummunotify::Policy;
-use ummunotify_stacks::environment::POLICY;
+use ummunotify_launch::{
+    environment,
+    options::{POLICY, REQUIRED_BY_THE_SITE},
+};
 
 /// The last `--ummunotify`.
 static CHOICE: Mutex<Option<Policy>> = Mutex::new(None);
@@ -21,9 +19,11 @@ pub fn choose(value: &[u8]) -> bool {
 }
 
 /// The option, or else the job's own variable. The error is a complaint about the latter.
-pub fn users_policy(call: &Call) -> Result<Option<Policy>, String> {
+pub fn users_policy(task: &Task) -> Result<Option<Policy>, String> {
     let choice = *CHOICE.lock().unwrap_or_else(PoisonError::into_inner);
-    let value = call.variable(POLICY).filter(|value| !value.iter().all(u8::is_ascii_whitespace));
+    let value = task.variable(POLICY).filter(|value| {
+        !value.trim_ascii().is_empty() && *value != REQUIRED_BY_THE_SITE.as_bytes()
+    });
     let (None, Some(value)) = (choice, value) else { return Ok(choice) };
     Policy::parse(value).map(Some).ok_or_else(|| {
         let value = String::from_utf8_lossy(value);
@@ -34,8 +34,6 @@ pub fn users_policy(call: &Call) -> Result<Option<Policy>, String> {
 #[derive(Default)]
 pub struct Site {
     pub policy: Policy,
-    /// Takes the place of `.cache/ummunotify` in each user's home, and holds a folder for each user.
-    pub folder: Option<PathBuf>,
     /// The arguments that make no sense.
     pub complaints: Vec<String>,
 }
@@ -44,29 +42,15 @@ impl Site {
     pub fn new(arguments: &[Vec<u8>]) -> Self {
         let mut site = Self::default();
         for argument in arguments {
-            let (name, value) = ummunotify_stacks::environment::split(argument);
+            let (name, value) = environment::split(argument);
             match (&*name.to_ascii_lowercase(), Policy::parse(value)) {
                 (b"default", Some(policy)) => site.policy = policy,
-                (b"folder", _) if value.starts_with(b"/") => site.folder = Some(OsStr::from_bytes(value).into()),
                 _ => site.complaints.push(format!(
-                    "plugstack.conf has {:?}, which is ignored: it takes default=on|off|require and folder=/PATH",
+                    "plugstack.conf has {:?}, which is ignored: it takes default=on|off|require",
                     String::from_utf8_lossy(argument)
                 )),
             }
         }
         site
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn arguments_are_read_as_people_type_them_or_named() {
-        let site =
-            Site::new(&["Default=REQUIRE", "folder=/a", "folder=b", "quiet"].map(Into::into));
-        assert_eq!((site.policy, site.folder), (Policy::Required, Some("/a".into())));
-        assert!(site.complaints.len() == 2 && site.complaints[1].contains("\"quiet\""));
     }
 }

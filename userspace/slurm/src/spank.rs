@@ -1,12 +1,14 @@
-//! One call from Slurm, behind a safe type. `entry.c` is the other side.
+//! Slurm's calls, behind a safe type. `entry.c` is the other side.
 
+use crate::settings::Site;
 use std::{
     ffi::{c_char, c_int, c_void, CStr, CString, OsStr},
     os::unix::ffi::OsStrExt,
     panic::{catch_unwind, AssertUnwindSafe},
     path::PathBuf,
 };
-use ummunotify_stacks::{environment, verdict::tame};
+use ummunotify_launch::environment;
+use ummunotify_report::verdict::escape_controls;
 
 extern "C" {
     fn spank_setenv(
@@ -24,51 +26,28 @@ extern "C" {
     fn slurm_spank_log(format: *const c_char, ...);
 }
 
+/// As in `entry.c`.
 #[repr(C)]
-#[allow(dead_code)] // Only `entry.c` makes them.
-pub enum Hook {
-    Prepare,
-    Launch,
-    StartTask,
-    EndTask,
-    End,
-}
-
-#[repr(C)]
-pub struct Items {
+struct Items {
     command: *const c_char,
-    arguments: *const *const c_char,
+    preload: *const c_char,
     environment: *const *const c_char,
-    task_arguments: *const *const c_char,
-    groups: *const libc::gid_t,
+    arguments: *const *const c_char,
     argument_count: c_int,
-    task_argument_count: c_int,
-    group_count: c_int,
-    /// Its number on this node.
-    pub task: c_int,
-    pub job: u32,
-    pub step: u32,
-    pub node: u32,
-    pub local_tasks: u32,
-    pub user: libc::uid_t,
-    pub group: libc::gid_t,
-    /// Whether this is a node's `slurmstepd`, or a task that it has forked.
-    pub is_remote: bool,
-    pub is_batch: bool,
-    pub is_extern: bool,
+    number: c_int,
+    node: u32,
 }
 
-/// It has copies of Slurm's lists, since a change to the environment moves that.
-pub struct Call<'a> {
+/// A task that is about to start. It has copies of Slurm's lists, since a change to the environment moves that.
+pub struct Task {
     spank: *mut c_void,
-    pub items: &'a Items,
-    /// The `ummunotify` command that was installed with the plugin.
+    /// The files that were installed with the plugin.
     pub command: PathBuf,
-    /// Those of the plugin's line in `plugstack.conf`.
-    pub arguments: Vec<Vec<u8>>,
+    pub preload: PathBuf,
     pub environment: Vec<Vec<u8>>,
     pub program: Vec<u8>,
-    pub groups: Vec<libc::gid_t>,
+    pub is_first_on_its_node: bool,
+    pub is_on_the_first_node: bool,
 }
 
 /// # Safety
@@ -85,22 +64,38 @@ unsafe fn strings(list: *const *const c_char, most: c_int) -> Vec<Vec<u8>> {
 
 /// # Safety
 ///
-/// `spank` must be the present hook's handle, and `items` what Slurm has given for it.
+/// `arguments` must hold `count` strings.
 #[no_mangle]
-unsafe extern "C" fn ummunotify_rs_hook(hook: Hook, spank: *mut c_void, items: &Items) {
+unsafe extern "C" fn ummunotify_rs_check_arguments(count: c_int, arguments: *const *const c_char) {
     // SAFETY: Our caller promises that.
-    let call = unsafe {
-        Call {
+    Site::new(&unsafe { strings(arguments, count) }).complaints.iter().for_each(|it| say(it));
+}
+
+/// # Safety
+///
+/// The same. `spank` must be the present hook's handle, and `items` what Slurm has given for it.
+#[no_mangle]
+unsafe extern "C" fn ummunotify_rs_start_task(
+    spank: *mut c_void,
+    count: c_int,
+    arguments: *const *const c_char,
+    items: &Items,
+) {
+    // SAFETY: Our caller promises that.
+    let (site, task) = unsafe {
+        let path = |path| OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).into();
+        let task = Task {
             spank,
-            items,
-            command: OsStr::from_bytes(CStr::from_ptr(items.command).to_bytes()).into(),
-            arguments: strings(items.arguments, items.argument_count),
+            command: path(items.command),
+            preload: path(items.preload),
             environment: strings(items.environment, c_int::MAX),
-            program: strings(items.task_arguments, items.task_argument_count.min(1)).concat(),
-            groups: (0..items.group_count).map(|at| *items.groups.add(at as _)).collect(),
-        }
+            program: strings(items.arguments, items.argument_count.min(1)).concat(),
+            is_first_on_its_node: items.number == 0,
+            is_on_the_first_node: items.node == 0,
+        };
+        (Site::new(&strings(arguments, count)), task)
     };
-    let _ = catch_unwind(AssertUnwindSafe(|| crate::obey(hook, &call)));
+    let _ = catch_unwind(AssertUnwindSafe(|| crate::start(&task, &site)));
 }
 
 /// # Safety
@@ -112,7 +107,7 @@ unsafe extern "C" fn ummunotify_rs_choose(value: *const c_char) -> bool {
     crate::settings::choose(unsafe { CStr::from_ptr(value) }.to_bytes())
 }
 
-impl Call<'_> {
+impl Task {
     /// One of the job's variables, as it was when the call began.
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
         environment::find(self.environment.iter().map(Vec::as_slice), name.as_bytes())
@@ -144,7 +139,7 @@ impl Call<'_> {
 
 /// Gives the user a line.
 pub fn say(message: &str) {
-    let message = CString::new(tame(message)).unwrap_or_default();
+    let message = CString::new(escape_controls(message)).unwrap_or_default();
     // SAFETY: The format takes one string.
     unsafe { slurm_spank_log(c"ummunotify: %s".as_ptr(), message.as_ptr()) };
 }

@@ -29,11 +29,18 @@ fn is_no_to_ucx(value: &str) -> bool {
 pub static UCX: Stack = Stack {
     name: "UCX",
     library: Some("libucs"),
-    mark: "ucp_rcache",
+    signature: "ucp_rcache",
     helpers: &["libuct", "libucp"],
-    doors: &[c"ucs_rcache_create"],
-    // We use the layouts of `ucs/memory/rcache.h`, which any release may change.
-    releases: &[(1, 12)..=(1, 23)],
+    entry_points: &[c"ucs_rcache_create"],
+    releases: None,
+    refusals: &[
+        ("UCX_RCACHE_ENABLE", is_no_to_ucx),
+        // Without its memory hooks, UCX creates no cache.
+        ("UCX_MEM_EVENTS", is_no_to_ucx),
+        ("UCX_MEM_MMAP_HOOK_MODE", |mode| is_one_of(mode, &["none"])),
+    ],
+    limits: [Some("UCX_RCACHE_MAX_SIZE"), Some("UCX_RCACHE_MAX_REGIONS")],
+    cost: Some("its large messages are sent eagerly, and copied"),
     switches: &[
         ucx(Switch::always("UCX_RCACHE_ENABLE", c"nO", is_no_to_ucx)),
         // Up to 1.15, its transports have caches of their own.
@@ -41,37 +48,44 @@ pub static UCX: Stack = Stack {
             methods.split(',').all(|method| is_one_of(method, &["direct", "odp"]))
         })),
         ucx(Switch::always("UCX_KNEM_RCACHE", c"nO", is_no_to_ucx)),
-        // Later releases would warn of those two.
+        // With no cache, 1.16 to 1.21 crash if a peer dies during a rendezvous, of any scheme.
+        ucx(Switch::always("UCX_RNDV_THRESH", c"inF", |bytes| is_one_of(bytes, &["inf"]))),
+        // Later releases would warn of the variables that they lack.
         Switch::always("UCX_WARN_UNUSED_ENV_VARS", c"nO", is_no_to_ucx),
     ],
 };
-
-/// Whether this value of `FI_MR_CACHE_MONITOR` asks for no cache.
-pub fn libfabric_monitor_is_off(value: &[u8]) -> bool {
-    value.trim_ascii().eq_ignore_ascii_case(b"disabled")
-}
 
 /// libfabric.
 pub static LIBFABRIC: Stack = Stack {
     name: "libfabric",
     library: Some("libfabric"),
-    mark: "mr_cache_max_count",
+    signature: "mr_cache_max_count",
     helpers: &[],
-    doors: &[],
+    entry_points: &[],
     // Importing a monitor is part of the stable interface. But before 1.20, a provider that tries
     // `ofi_mr_cache_find` first, as cxi does, hits without asking the monitor.
-    releases: &[(1, 20)..=(2, u32::MAX)],
+    releases: Some(&[(1, 20)..=(2, u32::MAX)]),
+    refusals: &[
+        ("FI_MR_CACHE_MAX_COUNT", is_zero),
+        ("FI_MR_CACHE_MONITOR", |monitor| is_one_of(monitor, &["disabled"])),
+    ],
+    limits: [Some("FI_MR_CACHE_MAX_SIZE"), Some("FI_MR_CACHE_MAX_COUNT")],
+    cost: Some("the efa provider copies what the program has not registered"),
     switches: &[
-        Switch::always("FI_MR_CACHE_MAX_COUNT", c"00", is_zero),
-        // Not even "disabled" is off, since Open MPI imports a monitor over it. And with no cache,
-        // cxi fails its domain if any is named.
-        Switch::if_set("FI_MR_CACHE_MONITOR", None, |_| false),
-        // efa and opx overwrite a count of 0.
+        // The cache stays alive, and is emptied before each search. A count of 0 would fail shm's
+        // domain on a node with a GPU.
+        Switch::always("FI_MR_CACHE_MAX_SIZE", c"01", |bytes| bytes.parse() == Ok(1)),
+        // cxi looks an address up without emptying the cache first. This leaves the GPUs' monitors on.
+        Switch {
+            device: Some("/dev/cxi0"),
+            ..Switch::if_set("FI_MR_CACHE_MONITOR", c"disabled", |_| true)
+        },
+        // efa and opx have limits of their own.
         Switch::always("FI_EFA_MR_CACHE_ENABLE", c"nO", is_no),
         Switch::always("FI_OPX_TID_DISABLE", c"yeS", |on| {
             is_one_of(on, &["1", "yes", "on", "true"])
         }),
-        Switch::if_set("FI_OPX_EXPECTED_RECEIVE_ENABLE", Some(c"nO"), is_no),
+        Switch::if_set("FI_OPX_EXPECTED_RECEIVE_ENABLE", c"nO", is_no),
         // With this, `libfabric.conf` would win over all of those.
         Switch::always("FI_PREFER_SYSCONFIG", c"nO", is_no),
     ],
@@ -81,52 +95,63 @@ fn is_no_to_open_mpi(value: &str) -> bool {
     is_zero(value) || ["false", "no", "disabled"].contains(&value)
 }
 
-/// Another name for a parameter, which wins over the usual one. Most are deprecated, so Open MPI
-/// would warn if we set one that nobody else has.
-const fn synonym(name: &'static str) -> Switch {
+/// A parameter that we override only if a variable or a file sets it.
+const fn if_set_anywhere(name: &'static str) -> Switch {
     let files = &["~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-params.conf"];
-    Switch { files, ..Switch::if_set(name, Some(c"00"), is_no_to_open_mpi) }
+    Switch { files, ..Switch::if_set(name, c"00", is_no_to_open_mpi) }
 }
 
 /// Open MPI's own cache, `rcache/grdma`.
 pub static OPEN_MPI: Stack = Stack {
     name: "Open MPI",
     library: Some("libopen-pal"),
-    mark: "leave-pinned-and-pipeline",
+    signature: "leave-pinned-and-pipeline",
     helpers: &["libuct", "mca_btl_", "libmca_common_"],
-    doors: &[],
+    entry_points: &[],
     // We use the layouts of `opal/mca/rcache/rcache.h`.
-    releases: &[(4, 0)..=(4, 1), (5, 0)..=(5, 0), (6, 0)..=(6, 0)],
+    releases: Some(&[(4, 0)..=(4, 1), (5, 0)..=(5, 0), (6, 0)..=(6, 0)]),
+    refusals: &[("OMPI_MCA_mpi_leave_pinned", is_no_to_open_mpi)],
+    limits: [None; 2],
+    cost: None,
     switches: &[
         Switch::always("OMPI_MCA_mpi_leave_pinned", c"00", is_no_to_open_mpi),
         Switch::always("OMPI_MCA_mpi_leave_pinned_pipeline", c"00", is_no_to_open_mpi),
-        synonym("OMPI_MCA_ompi_mpi_leave_pinned"),
-        synonym("OMPI_MCA_ompi_mpi_leave_pinned_pipeline"),
-        synonym("OMPI_MCA_opal_leave_pinned"),
-        synonym("OMPI_MCA_opal_leave_pinned_pipeline"),
+        // These synonyms win over the usual names. Most are deprecated, so setting one gives a warning.
+        if_set_anywhere("OMPI_MCA_ompi_mpi_leave_pinned"),
+        if_set_anywhere("OMPI_MCA_ompi_mpi_leave_pinned_pipeline"),
+        if_set_anywhere("OMPI_MCA_opal_leave_pinned"),
+        if_set_anywhere("OMPI_MCA_opal_leave_pinned_pipeline"),
+        // With no cache, the openib transport of 4.x would turn itself off if it wanted GPUDirect.
+        if_set_anywhere("OMPI_MCA_btl_openib_want_cuda_gdr"),
     ],
 };
 
 static MVAPICH2: Stack = Stack {
     name: "MVAPICH2",
     library: None,
-    mark: "MVAPICH",
+    signature: "MVAPICH",
     helpers: &[],
-    doors: &[],
-    releases: &[],
+    entry_points: &[],
+    releases: Some(&[]),
+    refusals: &[("MV2_USE_LAZY_MEM_UNREGISTER", is_zero)],
+    limits: [None, Some("MV2_NDREG_ENTRIES")],
+    cost: None,
     switches: &[Switch::always("MV2_USE_LAZY_MEM_UNREGISTER", c"00", is_zero)],
 };
 
 static PSM3: Stack = Stack {
     name: "psm3",
     library: None,
-    mark: "PSM3_DEVICES",
+    signature: "PSM3_DEVICES",
     helpers: &[],
-    doors: &[],
-    releases: &[],
+    entry_points: &[],
+    releases: Some(&[]),
+    refusals: &[],
+    limits: [None; 2],
+    cost: None,
     // Only modes 2 and 3 cache in user space, and neither is a default.
     switches: &[Switch {
         files: &["/etc/psm3.conf"],
-        ..Switch::if_set("PSM3_MR_CACHE_MODE", Some(c"00"), |mode| !mode.contains(['2', '3']))
+        ..Switch::if_set("PSM3_MR_CACHE_MODE", c"00", |mode| !mode.contains(['2', '3']))
     }],
 };

@@ -1,15 +1,20 @@
 //! An environment variable that turns a stack's cache off.
 
-use crate::{environment::WAS, Stack, STACKS};
+use crate::{Stack, STACKS};
 use std::ffi::CStr;
 
-/// A variable that the launcher sets, or takes away.
+/// In front of a switch's name, it holds the value that the user had given.
+pub const WAS: &str = "UMMUNOTIFY_WAS_";
+
+/// A variable that the launcher sets.
 pub struct Switch {
     /// The variable.
     pub name: &'static str,
-    /// Our value, or `None` to unset it. It is spelled as nobody would, as "nO" or "00", so that it
-    /// can be told from a user's own wish for no cache.
-    pub off: Option<&'static CStr>,
+    /// Our value. It is spelled as nobody would, as "nO" or "00", so that it can be told from a user's own.
+    pub off: &'static CStr,
+    /// The launcher sets it only on a node that has this device. Its value has only one spelling, so it
+    /// is ours only if [`WAS`] is set too, which is empty if the user had given none.
+    pub device: Option<&'static str>,
     /// Whether the library's default must be overridden too, and not only a user's value.
     pub is_always_set: bool,
     /// Whether the library also reads it with a client's name in front, as in `MPI_UCX_`.
@@ -27,15 +32,23 @@ impl Switch {
         off: &'static CStr,
         is_off: fn(&str) -> bool,
     ) -> Self {
-        Self { is_always_set: true, ..Self::if_set(name, Some(off), is_off) }
+        Self { is_always_set: true, ..Self::if_set(name, off, is_off) }
     }
 
     pub(crate) const fn if_set(
         name: &'static str,
-        off: Option<&'static CStr>,
+        off: &'static CStr,
         is_off: fn(&str) -> bool,
     ) -> Self {
-        Self { name, off, is_always_set: false, takes_a_prefix: false, is_off, files: &[] }
+        Self {
+            name,
+            off,
+            device: None,
+            is_always_set: false,
+            takes_a_prefix: false,
+            is_off,
+            files: &[],
+        }
     }
 
     /// Every switch, with its stack.
@@ -52,9 +65,9 @@ impl Switch {
         })
     }
 
-    /// Whether the launcher has put `value` there.
-    pub fn is_ours(&self, value: Option<&[u8]>) -> bool {
-        value == self.off.map(CStr::to_bytes)
+    /// Whether the launcher has put `value` there. `has_was` tells whether [`WAS`] is set for it.
+    pub fn is_ours(&self, value: Option<&[u8]>, has_was: impl FnOnce() -> bool) -> bool {
+        value == Some(self.off.to_bytes()) && (self.device.is_none() || has_was())
     }
 
     /// Whether our value must take the place of the user's, in the variable `name`.
@@ -71,10 +84,5 @@ impl Switch {
         let settings = text.lines().filter_map(|line| line.split('#').next()?.split_once('='));
         let ours = settings.filter(|(name, _)| name.trim_start_matches('\u{feff}').trim() == key);
         ours.map(|(_, value)| value.trim()).next_back()
-    }
-
-    /// Whether the user asks for no cache with this value.
-    pub fn is_declined_by(&self, users: &[u8]) -> bool {
-        std::str::from_utf8(users.trim_ascii()).is_ok_and(self.is_off)
     }
 }

@@ -48,7 +48,7 @@
 //! # Limits
 //!
 //! Everything here belongs to the process that made it, and fails with [`Error::Forked`] in a
-//! child. GPU memory is out of scope. The crate never patches libc. Its caches share one thread,
+//! child. GPU memory is cached only if you ask for that. The crate never patches libc. Its caches share one thread,
 //! which unpins freed memory, takes no signal, and never keeps the process alive.
 
 // Elsewhere a 64-bit load may be a compare-and-swap, which faults on the read-only counter.
@@ -61,12 +61,14 @@ mod cancel;
 mod descriptor;
 mod error;
 mod hooks;
+mod library;
 mod memory;
 mod monitor;
 mod reaper;
 #[cfg(feature = "simulator")]
 mod simulator;
 mod sync;
+mod thread;
 
 pub use backend::{Access, Backend};
 pub use cache::{
@@ -84,4 +86,9 @@ pub use reaper::Reaper;
 #[cfg(feature = "simulator")]
 pub use simulator::Simulator;
 #[doc(hidden)]
-pub use {cache::is_visiting, cancel::uncancelled};
+pub use {
+    cache::{is_visiting, parse_size, read_proc},
+    cancel::uncancelled,
+    memory::is_device_memory,
+    thread::Thread,
+};

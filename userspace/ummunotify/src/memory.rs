@@ -36,6 +36,22 @@ pub(crate) fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
+/// Whether the kernel is sure to be unable to pin `address` by itself, as with a GPU's memory.
+#[doc(hidden)]
+pub fn is_device_memory(address: usize) -> bool {
+    use nix::errno::Errno;
+    let (mut byte, errno) = (0u8, Errno::last_raw());
+    let [to, from] =
+        [(&raw mut byte).addr(), address].map(|at| libc::iovec { iov_base: at as _, iov_len: 1 });
+    // SAFETY: It writes only our byte, and fails where it cannot read.
+    let read = unsafe {
+        libc::process_vm_readv(libc::syscall(libc::SYS_gettid) as _, &to, 1, &from, 1, 0)
+    };
+    let is_unreadable = Errno::result(read) == Err(Errno::EFAULT);
+    Errno::set_raw(errno);
+    is_unreadable
+}
+
 /// Whether all of `range` is mapped.
 ///
 /// `msync` would be cheaper, but valgrind takes it for a read of every byte.

@@ -1,41 +1,36 @@
 //! A thread that sleeps on the device, so that dead pins go while the application computes.
 
-use crate::{descriptor::Descriptor, memory::ForkWord, Error, Result};
+use crate::{
+    descriptor::Descriptor,
+    memory::ForkWord,
+    thread::{Thread, NAME},
+    Error, Result,
+};
 use nix::{
     errno::Errno,
     fcntl::OFlag,
     poll::{poll, PollFd, PollFlags},
-    sys::signal::{SigSet, SigmaskHow},
     unistd,
 };
 use std::{
     fs,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
-    thread::{self, JoinHandle},
     time::Duration,
 };
-
-/// Every copy of this library gives its threads this name.
-const NAME: &str = "ummunotify";
 
 /// How often an idle thread looks whether the program is still there.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-/// Under `mlockall`, all of a stack counts against the memlock limit.
-const STACK_BYTES: usize = 256 << 10;
-
 /// Whether the program's own threads have all ended, as they can after `main` calls `pthread_exit`.
 fn is_left_alone() -> bool {
-    let has_ended = |stat: &[u8]| {
-        stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" Z"))
-    };
     let is_ours = |task: &fs::DirEntry| {
-        fs::read(task.path().join("comm")).is_ok_and(|name| name.trim_ascii() == NAME.as_bytes())
+        fs::read(task.path().join("comm")).is_ok_and(|name| name.trim_ascii() == NAME.to_bytes())
     };
     // The first thread stays in the list, and may have any name.
     let is_first = |task: &fs::DirEntry| task.file_name() == *std::process::id().to_string();
-    fs::read("/proc/self/stat").is_ok_and(|stat| has_ended(&stat))
+    crate::read_proc::<procfs_core::process::Stat>("/proc/self/stat")
+        .is_some_and(|stat| stat.state == 'Z')
         && fs::read_dir("/proc/self/task")
             .is_ok_and(|tasks| tasks.flatten().all(|task| is_first(&task) || is_ours(&task)))
 }
@@ -46,7 +41,7 @@ fn is_left_alone() -> bool {
 /// ends by itself within a second of the last of the program's own threads.
 pub struct Reaper {
     files: Arc<Files>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     process: ForkWord,
 }
 
@@ -119,12 +114,7 @@ impl Reaper {
                 };
             }
         };
-
-        // The thread inherits this mask, so it never takes a signal meant for the application.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
-        let thread = thread::Builder::new().name(NAME.into()).stack_size(STACK_BYTES).spawn(body);
-        let _ = mask.and_then(|mask| mask.thread_set_mask());
-        let thread = Some(thread.map_err(|error| Error::os(ACTION, error))?);
+        let thread = Some(Thread::spawn(body).map_err(|error| Error::os(ACTION, error))?);
         Ok(Self { files, thread, process })
     }
 }
@@ -136,9 +126,7 @@ impl Drop for Reaper {
             // The thread is the parent's, and so is the other end of `stop`.
             std::mem::forget(thread);
         } else if self.files.are_ours() && unistd::write(&self.files.stop, &[0]).is_ok() {
-            let _ = thread
-                .filter(|it| it.thread().id() != thread::current().id())
-                .map(JoinHandle::join);
+            thread.into_iter().for_each(Thread::join);
         }
     }
 }

@@ -18,10 +18,10 @@ fn verdict(range: Range<usize>, action: impl FnOnce()) -> Option<u32> {
     verdict
 }
 
-/// Not every kernel raises each false alarm.
+/// The event must come, unless this kernel is listed as not raising that false alarm.
 #[track_caller]
-fn stays(verdict: Option<u32>) {
-    assert_eq!(verdict.unwrap_or(EVENT_FLAG_KEPT), EVENT_FLAG_KEPT);
+fn stays(alarm: &str, verdict: Option<u32>) {
+    assert_eq!(verdict, is_offered(alarm).then_some(EVENT_FLAG_KEPT));
 }
 
 #[test]
@@ -29,10 +29,13 @@ fn freeing_a_neighbour_keeps_a_region() {
     let pages = huge_size() / page_size();
     let memory = Mapping::new(Kind::Anonymous, 4 * huge_size());
     let (start, end) = (pages / 2, 3 * pages + pages / 2);
-    stays(verdict(memory.span(start..end), || {
-        replace(memory.span(0..start));
-        replace(memory.span(end..4 * pages));
-    }));
+    stays(
+        "alarm-at-table-free",
+        verdict(memory.span(start..end), || {
+            replace(memory.span(0..start));
+            replace(memory.span(end..4 * pages));
+        }),
+    );
 }
 
 #[test]
@@ -47,7 +50,10 @@ fn splitting_a_huge_page_keeps_a_region() {
 fn reclaim_of_a_pinned_shared_page_keeps_a_region() {
     system::provide_swap();
     let memory = Mapping::shared(8);
-    stays(verdict(memory.range(), || advise(memory.range(), libc::MADV_PAGEOUT).unwrap()));
+    stays(
+        "alarm-at-reclaim",
+        verdict(memory.range(), || advise(memory.range(), libc::MADV_PAGEOUT).unwrap()),
+    );
 }
 
 #[test]
@@ -58,8 +64,10 @@ fn a_protection_change_of_gigabytes_keeps_a_region_where_it_is_harmless() {
         protect(memory.range(), libc::PROT_READ).and(protect(memory.range(), READ_WRITE)).unwrap();
     };
     let expected = if is_offered("silent-protection") { EVENT_FLAG_KEPT } else { EVENT_FLAG_ENDED };
-    // Linux 6.1 announces less than a whole PUD here, which is filtered out.
-    assert_eq!(verdict(memory.page(middle), protect_all).unwrap_or(EVENT_FLAG_KEPT), expected);
+    assert_eq!(
+        verdict(memory.page(middle), protect_all),
+        is_offered("alarm-at-protection").then_some(expected)
+    );
 }
 
 #[test]

@@ -48,6 +48,26 @@ fn an_entry_outlives_the_split_of_its_huge_page() {
 }
 
 #[test]
+fn huge_pages_are_cached_only_while_their_pool_could_replace_them() {
+    system::provide_huge_pages();
+    let (rig, pool) = (Rig::new(), system::number("/proc/meminfo", "HugePages_Free:") as usize);
+    let few = Mapping::new(Kind::Hugetlb, huge_size());
+    assert!(rig.get(few.range()).is_cached());
+    for _ in 0..5 {
+        let rest = Mapping::new(Kind::Hugetlb, (pool - 1) * huge_size());
+        assert!(!rig.get(rest.range()).is_cached());
+        if !vm_tests::is_offered("prompt-unpinning") {
+            drop(rest);
+            eventually("the kernel unpins", || {
+                system::number("/proc/meminfo", "HugePages_Free:") as usize == pool - 1
+            });
+        }
+    }
+    assert!(rig.get(Mapping::pages(4).range()).is_cached());
+    assert_eq!(rig.cache.stats().invalidations.requested, 1);
+}
+
+#[test]
 fn dropping_the_old_handle_leaves_the_new_watch() {
     let (memory, rig) = (Mapping::pages(4), Rig::new());
     let a = rig.get(memory.range());

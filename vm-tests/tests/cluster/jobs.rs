@@ -41,6 +41,13 @@ fn the_task_prolog_protects_every_task_unless_its_user_declines() {
     );
     let script = "UMMUNOTIFY_CACHE=off srun sh -c 'rcache; echo [$UCX_RCACHE_ENABLE$LD_PRELOAD]'";
     has(batch("alice", "", script), true, &["cached, stale\n[]"]);
+    let off = Change::new(
+        on_both,
+        "echo PROTECT_JOBS=No >>/etc/default/ummunotify",
+        "echo PROTECT_JOBS=yes >>/etc/default/ummunotify",
+    );
+    assert_eq!(login("bob", "srun rcache"), (0, "cached, stale\n".into()));
+    drop(off);
     let _change = Change::no_module_on_n2();
     has(login("bob", "srun -w n2 rcache"), true, &["uncached, fresh", "modprobe"]);
     has(login("bob", "UMMUNOTIFY_CACHE=required srun -w n2 true"), false, &[]);

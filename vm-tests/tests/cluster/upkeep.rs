@@ -3,14 +3,26 @@
 use super::*;
 
 #[test]
-fn the_health_check_drains_and_resumes_but_leaves_an_administrators_reason() {
+fn the_health_check_drains_and_resumes_only_if_asked_and_only_for_its_own_reason() {
     let check = || {
         sh(&format!("env -i SLURMD_NODENAME=n1 {SHARE}/health-check; sinfo -R -h -n n1 -o '%t %E'"))
     };
     let on_n1 = |script: &str| drop(sh(script));
     let denied = Change::new(on_n1, "chmod 600 /dev/ummunotify", "chmod 666 /dev/ummunotify");
     assert!(check().starts_with("drain ummunotify: device this user may not open"), "{}", check());
+    let in_nhc =
+        format!("bash -c 'die() {{ echo $*; }}; . {SHARE}/ummunotify.nhc; check_ummunotify'");
+    has(run(0, &in_nhc), false, &["1 check_ummunotify: device this user may not open"]);
     drop(denied);
+    assert!(check().starts_with("drain") && run(0, &in_nhc) == (0, String::new()));
+    sh("echo RESUME=Yes >>/etc/default/ummunotify");
+    let reason = sh("sinfo -R -h -n n1 -o %E");
+    let set_reason = |more| {
+        sh(&format!("scontrol update NodeName=n1 State=DRAIN Reason='{}{more}'", reason.trim()))
+    };
+    set_reason(" : Not responding");
+    assert!(check().starts_with("drain"));
+    set_reason("");
     assert_eq!([check(), check()], ["", ""]);
     let drain = "scontrol update NodeName=n1 State=DRAIN Reason='bad fan'";
     let drained = Change::new(on_n1, drain, "scontrol update NodeName=n1 State=RESUME");
@@ -50,8 +62,6 @@ fn node_exporter_serves_each_jobs_states_and_misses() {
     });
     sh(&format!("promtool check metrics </run/metrics/ummunotify.prom; pkill prometheus-node; scancel {job}"));
     eventually("the job ends", || sh("squeue -h").is_empty());
-    let line = sh(&format!("tail -n 1 $SHARED/home/alice/slurm-{job}_7.out"));
-    assert!(line.contains("2 killed or cut short), 2 changes missed"), "{line}");
 }
 
 #[test]
@@ -65,6 +75,6 @@ fn each_shell_completes_the_command_and_offers_nothing_hidden() {
     let zsh = format!("zsh -n {share}/zsh/site-functions/_ummunotify && cat {share}/zsh/site-functions/_ummunotify");
     for script in [bash, fish, zsh] {
         let output = has(login("bob", &script), true, &["--require", "--trace"]);
-        assert!(!output.contains("--followed") && !output.contains("tally"), "{output}");
+        assert!(!output.contains("--followed") && !output.contains("task-prolog"), "{output}");
     }
 }

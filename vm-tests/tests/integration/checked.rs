@@ -74,6 +74,19 @@ fn pages_that_are_used_through_other_addresses_are_left_alone() {
 }
 
 #[test]
+#[serial]
+fn a_huge_page_that_loses_only_its_entry_is_left_alone() {
+    vm_tests::system::provide_huge_pages();
+    is_left_alone("LAUNCH pins huge", "checked");
+}
+
+#[test]
+#[parallel]
+fn a_registration_of_over_4_gib_is_checked_too() {
+    stops("LD_PRELOAD=libshort.so ummunotify run pins vast", "posted work over stale pages");
+}
+
+#[test]
 #[parallel]
 fn a_storm_of_harmless_events_neither_stops_nor_accuses() {
     let seed = vm_tests::setting("SEED").unwrap_or(1) % 1000;

@@ -24,7 +24,7 @@ fn arguments_and_the_rest_of_the_environment_are_passed_on() {
     let output =
         sh("ummunotify run -q env -i A='b c' LD_PRELOAD=libm.so.6 UCX_RCACHE_ENABLE=y env");
     for wanted in
-        ["A=b c\n", ":libm.so.6\n", "\nUCX_RCACHE_ENABLE=nO\n", "FI_MR_CACHE_MAX_COUNT=00\n"]
+        ["A=b c\n", ":libm.so.6\n", "\nUCX_RCACHE_ENABLE=nO\n", "FI_MR_CACHE_MAX_SIZE=01\n"]
     {
         assert!(output.contains(wanted), "{output}");
     }

@@ -71,9 +71,31 @@ fn an_ordinary_coarray_program_is_mended_and_the_report_names_its_line() {
 
 #[test]
 #[serial]
+fn the_report_of_a_python_program_names_its_lines() {
+    let mpirun = format!("LD_PRELOAD=libonce.so {}", open_mpi(PML_UCX));
+    hunt("--trace", &format!("{mpirun} LAUNCH /usr/bin/python3 vm-tests/mpi.py"));
+    let (text, source) = (sh(&format!("ummunotify report {REPORT}")), include_str!("../../mpi.py"));
+    let code_under = |heading: &str| {
+        let frame = text.split(heading).nth(1).and_then(|rest| rest.lines().nth(1)).expect(&text);
+        source
+            .lines()
+            .nth(frame.split("mpi.py:").nth(1).expect(&text).parse::<usize>().unwrap() - 1)
+            .unwrap()
+            .trim()
+    };
+    assert!(
+        ["WORLD.Send(buffer, 1)", "WORLD.Recv(buffer, 0)"]
+            .contains(&code_under("registered here:")),
+        "{text}"
+    );
+    assert_eq!(code_under("changed here:"), "os.ftruncate(file, 0)");
+}
+
+#[test]
+#[serial]
 fn a_healthy_job_is_never_accused() {
-    let future = format!("{FUTURE} {}", open_mpi(PML_UCX));
-    for mpirun in [open_mpi(PML_UCX), open_mpi(BTL_UCT), open_mpi(MTL_OFI), future] {
+    let replaced = format!("{INLINED} {}", open_mpi(PML_UCX));
+    for mpirun in [open_mpi(PML_UCX), open_mpi(BTL_UCT), open_mpi(MTL_OFI), replaced] {
         let (output, summary) = hunt("--trace", &format!("{mpirun} LAUNCH hunt healthy"));
         assert!(
             summary["missed"] == 0 && summary["verdicts"]["protected"] == 2,
@@ -89,18 +111,26 @@ fn a_healthy_job_is_never_accused() {
 
 #[test]
 #[serial]
-fn each_change_to_a_live_window_is_reported_once_and_the_job_goes_on() {
-    for stack in [PML_UCX, BTL_UCT] {
-        let (output, summary) = hunt("", &format!("{} LAUNCH hunt windows", open_mpi(stack)));
+fn a_window_whose_pages_go_is_never_called_protected_and_the_job_goes_on() {
+    let replaced = format!("{INLINED} {}", open_mpi(PML_UCX));
+    for mpirun in [open_mpi(PML_UCX), open_mpi(BTL_UCT), replaced] {
+        let (output, summary) = hunt("", &format!("{mpirun} LAUNCH hunt windows"));
         assert!(
-            output.matches("inside a live window").count() == 2 && output.contains("status 0"),
+            output.matches("had it registered").count() == 1 && output.contains("status 0"),
             "{output}"
         );
-        let buffers = summary["buffers"].as_array().unwrap().iter();
-        let found = Vec::from_iter(
-            buffers.map(|it| format!("{} {} {}", it["holder"], it["change"], it["times"])),
+        let buffer = &summary["buffers"][0];
+        assert_eq!(
+            [&buffer["holder"], &buffer["change"]],
+            ["transport", "truncated"],
+            "{summary:#}"
         );
-        assert_eq!(found, [r#""window" "truncated" 1"#, r#""window" "unmapped" 1"#]);
+        let outlived =
+            summary["caches"].as_array().unwrap().iter().filter_map(|it| it["outlived"].as_u64());
+        assert!(
+            summary["verdicts"]["not_protected"] == 1 && outlived.sum::<u64>() == 1,
+            "{summary:#}"
+        );
     }
 }
 
@@ -157,8 +187,8 @@ fn a_checked_transport_is_stopped_before_it_posts_stale_pages() {
         ("child", "another_process"),
     ];
     for (post, change, name) in posts.into_iter().chain(changes.map(|it| ("send", it.0, it.1))) {
-        prints(&format!("stranger {post} {change}"), &["WRONG"]);
-        let (output, summary) = hunt("--trace", &format!("LAUNCH stranger {post} {change}"));
+        prints(&format!("handwritten {post} {change}"), &["WRONG"]);
+        let (output, summary) = hunt("--trace", &format!("LAUNCH handwritten {post} {change}"));
         assert!(
             output.contains("posted work over stale pages") && output.contains("status 125"),
             "{output}"
@@ -168,7 +198,7 @@ fn a_checked_transport_is_stopped_before_it_posts_stale_pages() {
         assert!(buffer["change"] == name && buffer["used_again"] == true, "{buffer:#}");
         assert_eq!(buffer["changed_at"][0].is_null(), change == "child", "{buffer:#}");
     }
-    let output = prints("ummunotify run --keep-caches stranger send munmap", &["WRONG"]);
+    let output = prints("ummunotify run --keep-caches handwritten send munmap", &["WRONG"]);
     assert_eq!(output.matches("posted work over stale pages").count(), 1, "{output}");
 }
 
@@ -176,7 +206,7 @@ fn a_checked_transport_is_stopped_before_it_posts_stale_pages() {
 #[parallel]
 fn a_checked_transport_whose_posted_pages_are_intact_goes_on() {
     for (change, missed) in [("free", 0), ("harmless", 0), ("elsewhere", 1)] {
-        let (output, summary) = hunt("", &format!("LAUNCH stranger send {change}"));
+        let (output, summary) = hunt("", &format!("LAUNCH handwritten send {change}"));
         assert!(output.contains("status 0") && summary["missed"] == missed, "{output}{summary:#}");
         assert_eq!(output.matches("had it registered").count(), missed, "{output}");
     }
@@ -198,7 +228,7 @@ fn only_trace_takes_the_signal() {
 #[parallel]
 fn each_run_speaks_once() {
     let step = format!("export SLURM_JOB_ID={} SLURM_STEP_ID=0", fastrand::u32(..));
-    let ranks = format!("for r in 0 1 2; do SLURM_PROCID=$r PMI_FD=9 sh -c '{FUTURE} ummunotify run --require rcache; :'; done");
+    let ranks = "for r in 0 1 2; do SLURM_PROCID=$r PMI_FD=9 sh -c 'HEAP=1 ummunotify run --require rcache; :'; done";
     let (_, output) =
         launch(&format!("{step}; {ranks}; {ranks}; export SLURM_RESTART_COUNT=1; {ranks}"));
     assert_eq!(output.matches("rank 0 on ").count(), 3, "{output}");
@@ -243,13 +273,14 @@ fn a_reports_name_and_its_records_tell_jobs_apart() {
 fn the_doctor_foresees_a_programs_caches() {
     for (before, program, wanted) in [
         ("", "ucp", "UCX 1.18.1 would be watched ("),
-        (FUTURE, "ucp", "UCX 1.99.9 would be replaced ("),
+        (FUTURE, "ucp", "UCX 1.99.9 would be watched ("),
+        (INLINED, "ucp", "UCX 1.99.9 would be replaced ("),
         ("UCX_RCACHE_ENABLE=no", "ucp", "UCX 1.18.1 would be uncached ("),
         ("", "elder", "UCX 1.18.1 would be uncached ("),
         ("", "fabric-static", "libfabric in fabric-static would be replaced ("),
         ("", "mpi", "Open MPI 5.0.7 would be watched ("),
         ("", "mpi", "libfabric 2.1 would be watched"),
-        ("", "stranger", "stranger would be checked ("),
+        ("", "handwritten", "handwritten would be checked ("),
         ("FI_MR_CACHE_MONITOR=Disabled", "fabric", "libfabric 2.1 would be uncached ("),
         ("", "ucp train.py --steps 3", "UCX 1.18.1 would be watched ("),
         ("", "ucp --json", r#""state": "watched""#),

@@ -55,15 +55,11 @@ fn it_finds_the_preload_beside_itself_and_keeps_another() {
         cp -a $STAGE/libexec $d; cp -a $STAGE/lib/libummunotify-preload.so* $d/lib
         LD_PRELOAD=libm.so.6 $d/bin/ummunotify run -q printenv LD_PRELOAD | sed s,$d,HERE,";
     let (_, output) = launch(script);
-    let version = env!("CARGO_PKG_VERSION");
     assert!(
         output.contains("is missing: install the preload with this command\n125\n"),
         "{output}"
     );
-    assert!(
-        output.ends_with(&format!("\nHERE/lib/libummunotify-preload.so.{version}:libm.so.6\n")),
-        "{output}"
-    );
+    assert!(output.ends_with("\nHERE/lib/libummunotify-preload.so.0:libm.so.6\n"), "{output}");
 }
 
 #[test]
@@ -84,7 +80,10 @@ fn it_says_in_one_line_what_was_protected() {
         assert_eq!((status, rest), (0, &*format!("cached, fresh\n{line}")));
     }
     assert_eq!(launch("ummunotify run --quiet rcache").1, "cached, fresh\n");
-    assert!(launch("ummunotify run bash -c :").1.starts_with("ummunotify: nothing to protect"));
+    assert!(launch("ummunotify run --require bash -c :")
+        .1
+        .starts_with("ummunotify: nothing to protect"));
+    assert_eq!(launch("ummunotify run bash -c :").1, "");
 }
 
 #[test]
@@ -102,7 +101,7 @@ fn rank_0_speaks_and_a_rank_with_news_does_once_for_its_node() {
     assert!(lines.len() == 2 && lines[1].starts_with("ummunotify: rank 0 on "), "{output}");
     assert!(lines[0].starts_with("ummunotify: rank 2 on ") && lines[0].contains("missed a change"));
     for _each_job in 0..2 {
-        let output = ranks("5 6 7", &format!("{FUTURE} ummunotify run --keep-caches"));
+        let output = ranks("5 6 7", "HEAP=1 ummunotify run --keep-caches");
         assert_eq!(output.matches("ummunotify:").count(), 1, "{output}");
         assert!(output.contains("rank 5 on ") && output.contains("NOT protected: UCX"), "{output}");
         assert_eq!(output.matches("stale").count(), 3, "{output}");
@@ -113,7 +112,7 @@ fn rank_0_speaks_and_a_rank_with_news_does_once_for_its_node() {
 #[parallel]
 fn the_report_has_a_line_for_each_process() {
     ranks("0 1", "ummunotify run --quiet --report 'a report'");
-    launch(&format!("{FUTURE} ummunotify run --keep-caches --report 'a report' rcache"));
+    launch("HEAP=1 ummunotify run --keep-caches --report 'a report' rcache");
     launch("ummunotify run --report 'a report' env -C / true");
     let lines = reports("/tmp/a report");
     let verdicts = Vec::from_iter(lines.iter().map(|line| &line["verdict"]));
@@ -194,7 +193,7 @@ fn the_doctor_lists_the_builds_and_whether_we_know_them() {
         r#""Open MPI" "5.0.7" true"#,
         r#""MPICH" "4.2.1" true"#,
         r#""libfabric" "2.1" true"#,
-        r#""UCX" "1.99.9" false"#,
+        r#""UCX" "1.99.9" true"#,
     ] {
         assert!(status == 0 && builds.iter().any(|build| build == wanted), "{builds:#?}");
     }

@@ -74,6 +74,18 @@ fn freed_buffers_leave_no_watch_and_no_forked_child_hangs() {
 
 #[test]
 #[parallel]
+fn a_registration_that_the_program_holds_is_never_called_protected_once_its_pages_are_replaced() {
+    for program in ["fabric", "fabric-static"] {
+        let output = prints(
+            &format!("ummunotify run {program} held"),
+            &["NOT protected", "had it registered"],
+        );
+        assert!(!output.contains(": protected"), "{output}");
+    }
+}
+
+#[test]
+#[parallel]
 fn the_import_is_closed_at_exit() {
     prints(&format!("{PRELOAD} fabric-open verbs closed"), &["the import was closed"]);
 }
@@ -107,9 +119,12 @@ fn a_provider_that_we_have_never_heard_of_is_unknown() {
 fn a_provider_in_a_library_of_its_own_finds_its_cache_off() {
     let command =
         |launcher| format!("FI_PROVIDER_PATH=$STAGE/providers {launcher} fabric-open mock");
-    prints(&command("FI_MR_CACHE_MAX_COUNT=7"), &["the provider may cache 7"]);
-    prints(&command("FI_MR_CACHE_MAX_COUNT=7 ummunotify run"), &["the provider may cache 0"]);
-    prints(&command("FI_MR_CACHE_MAX_COUNT=7 ummunotify run --keep-caches"), &["may cache 7"]);
+    prints(&command("FI_MR_CACHE_MONITOR=memhooks"), &["monitor is memhooks"]);
+    prints(&command("FI_MR_CACHE_MONITOR=memhooks ummunotify run"), &["monitor is disabled"]);
+    prints(
+        &command("FI_MR_CACHE_MONITOR=memhooks ummunotify run --keep-caches"),
+        &["monitor is memhooks"],
+    );
 }
 
 #[test]

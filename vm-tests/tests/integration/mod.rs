@@ -2,6 +2,7 @@
 
 mod checked;
 mod following;
+mod gpu;
 mod hunting;
 mod launcher;
 mod libfabric;
@@ -9,6 +10,7 @@ pub mod mpi;
 mod settings;
 pub mod states;
 mod ucx;
+mod unnoticed;
 mod verbs;
 
 use serial_test::{parallel, serial};
@@ -19,6 +21,9 @@ pub const STALE: &str = "raw munmap: stale\nhole punch: stale\n";
 
 /// Runs the next command with a UCX that claims a release which does not exist yet.
 const FUTURE: &str = "LD_LIBRARY_PATH=$STAGE/future";
+
+/// The same, with a UCP whose hits we cannot see.
+const INLINED: &str = "LD_LIBRARY_PATH=$STAGE/inlined";
 
 /// Runs the next command as an ordinary user, who may use Soft-RoCE.
 const AS_NOBODY: &str =
@@ -39,11 +44,12 @@ fn stops(command: &str, reason: &str) -> String {
     prints(&format!("{command}; test $? = 125"), &[reason, "the job stops"])
 }
 
-/// Takes the lines of a file that `--report` has written.
+/// Takes each process's record out of a file that `--report` has written.
 fn reports(path: impl ToString) -> Vec<serde_json::Value> {
-    let text = std::fs::read_to_string(path.to_string()).unwrap();
+    let contents = ummunotify_report::read::Contents::of(&[path.to_string().into()]).unwrap();
     std::fs::remove_file(path.to_string()).unwrap();
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    assert_eq!(contents.unusable_count, 0);
+    contents.records.iter().map(|record| serde_json::to_value(record).unwrap()).collect()
 }
 
 #[track_caller]
@@ -113,7 +119,7 @@ fn the_libraries_export_only_their_own_symbols() {
     }
     assert!(!sh("nm -Dj $STAGE/lib/libummunotify-fabric.so").contains("ummunotify_rs_"));
     let symbols = sh("nm -Dj --defined-only $STAGE/lib/libummunotify.so");
-    let versioned = symbols.lines().filter(|name| name.contains("@@UMMUNOTIFY_0.1"));
+    let versioned = symbols.lines().filter(|name| name.contains("@@UMMUNOTIFY_0."));
     let archived = sh("nm -gj --defined-only $STAGE/lib/libummunotify.a");
     assert_eq!(versioned.count(), archived.matches("ummunotify_").count(), "exports.map lacks one");
     prints("readelf -d $STAGE/bin/capi", &["[libummunotify.so.0]"]);

@@ -94,7 +94,7 @@ fn mpich() {
 #[serial]
 fn threads_over_ucx() {
     is_mended(&open_mpi(PML_UCX), "mpi threads", 2, "UCX");
-    is_mended(&format!("{FUTURE} {}", open_mpi(PML_UCX)), "mpi threads", 2, "UCX 1.99");
+    is_mended(&format!("{INLINED} {}", open_mpi(PML_UCX)), "mpi threads", 2, "UCX 1.99");
 }
 
 #[test]

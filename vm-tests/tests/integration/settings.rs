@@ -54,7 +54,7 @@ fn a_setting_that_asks_for_no_cache_stands() {
         ("UCX_RCACHE_ENABLE=No".into(), "ucp"),
         (String::new(), "env UCX_RCACHE_ENABLE=n ucp"),
         (in_file(""), "ucp"),
-        (in_file(FUTURE), "ucp"),
+        (in_file(INLINED), "ucp"),
         ("FI_MR_CACHE_MAX_COUNT=0".into(), fabric),
         ("FI_MR_CACHE_MAX_COUNT=0".into(), "fabric-static changes"),
         (with_file("/etc/libfabric.conf", "FI_MR_CACHE_MONITOR=disabled", ""), fabric),
@@ -77,7 +77,7 @@ fn ucx_still_warns_of_the_users_unused_variables_and_of_none_of_ours() {
 #[parallel]
 fn keeping_caches_leaves_on_only_what_cannot_be_watched() {
     is_right("ummunotify run --keep-caches --require ucp", "is watched");
-    prints(&format!("{FUTURE} ummunotify run --keep-caches ucp"), &["WRONG", "is unknown"]);
+    prints(&format!("{INLINED} ummunotify run --keep-caches ucp"), &["WRONG", "is unknown"]);
     stops("ummunotify run --keep-caches --require fabric-static changes", "is unknown");
 }
 

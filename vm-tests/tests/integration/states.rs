@@ -123,7 +123,8 @@ fn every_stack_is_right_however_the_preload_is_lost() {
     cross(
         &[
             stack(String::new(), "ucp", "", "watched"),
-            stack(FUTURE.into(), "ucp", "", "replaced"),
+            stack(FUTURE.into(), "ucp", "", "watched"),
+            stack(INLINED.into(), "ucp", "", "replaced"),
             stack(String::new(), "fabric", "changes", "watched"),
             stack(open_mpi(PML_UCX), "mpi", "two-sided", "watched"),
             stack(open_mpi(BTL_UCT), "mpi", "two-sided", "watched"),

@@ -11,14 +11,20 @@ fn the_example_is_stale_without_us_and_fresh_with_us() {
 
 #[test]
 #[parallel]
-fn a_future_releases_cache_that_no_switch_turns_off_is_made_to_miss() {
-    let cause = "UCX 1.99.9 test is uncached: this ummunotify watches only UCX 1.12 to";
-    prints(&format!("{FUTURE} ummunotify run rcache"), &[cause, "uncached, fresh"]);
-    let output = stops(&format!("{FUTURE} ummunotify run --require rcache"), cause);
+fn a_release_that_we_have_never_seen_is_watched() {
+    prints(
+        &format!("{FUTURE} ummunotify run --require rcache"),
+        &["cached, fresh", "1 changed", "UCX 1.99.9 test is watched"],
+    );
+}
+
+#[test]
+#[parallel]
+fn a_cache_that_we_cannot_watch_and_no_switch_turns_off_is_made_to_miss() {
+    let cause = "UCX 1.18.1 test is uncached: we cannot find its operations";
+    prints("HEAP=1 ummunotify run rcache", &[cause, "uncached, fresh"]);
+    let output = stops("HEAP=1 ummunotify run --require rcache", cause);
     assert!(!output.contains(", fresh"), "{output}");
-    // A miss pins again if anything strikes its range meanwhile, so that count can vary.
-    let replaced = ["UCX 1.99.9 test is replaced (", " 1 changed, 1 reused)", "uncached, fresh"];
-    prints(&format!("ACCESS=1 {FUTURE} ummunotify run --require rcache"), &replaced);
 }
 
 #[test]
@@ -44,9 +50,24 @@ fn an_on_demand_region_stays_cached() {
 
 #[test]
 #[parallel]
-fn where_ucx_cannot_create_its_cache_ours_takes_over() {
-    let output = prints("UCX_MEM_MMAP_HOOK_MODE=none ummunotify run ucp", &["is replaced"]);
-    assert!(!output.contains("WRONG") && !output.contains("is watched"), "{output}");
+fn where_ucx_would_have_no_cache_we_add_none() {
+    for setting in ["UCX_MEM_MMAP_HOOK_MODE=none", "UCX_MEM_EVENTS=n"] {
+        let output = prints(&format!("{setting} ummunotify run ucp"), &["is uncached"]);
+        assert!(
+            ["WRONG", "is watched", "is replaced"].iter().all(|it| !output.contains(it)),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+#[serial]
+fn a_receiver_survives_its_peer_with_no_module_and_with_no_preload() {
+    let _module = Module::unloaded();
+    let settings = "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_RNDV_SCHEME=put_zcopy";
+    for launcher in ["", "ummunotify run", "ummunotify run start raw"] {
+        prints(&format!("{settings} {launcher} $STAGE/bin/ucp dying"), &["has survived"]);
+    }
 }
 
 #[test]

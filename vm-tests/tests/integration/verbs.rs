@@ -12,18 +12,46 @@ fn overlapping_transfers_get_keys_of_their_own_and_are_cached() {
 #[test]
 #[parallel]
 fn the_extra_registrations_of_one_buffer_stay_within_the_budget() {
+    assert!((512..=1024).contains(&pinned_kib("UMMUNOTIFY_MAX_BYTES=1M", "duplicates")));
+}
+
+/// What stays pinned after that scene of a replaced stack's.
+fn pinned_kib(settings: &str, scene: &str) -> u32 {
     let output = prints(
-        "UMMUNOTIFY_MAX_BYTES=1M ummunotify run pins-static twins",
+        &format!("{settings} ummunotify run pins-static {scene}"),
         &["right", "is replaced"],
     );
-    let mut words = output.split_whitespace().skip_while(|word| *word != "VmPin:");
-    assert!((512..=1024).contains(&words.nth(1).unwrap().parse::<u32>().unwrap()), "{output}");
+    output.split_whitespace().skip_while(|word| *word != "VmPin:").nth(1).unwrap().parse().unwrap()
+}
+
+#[test]
+#[parallel]
+fn a_replaced_caches_own_limits_hold() {
+    assert!(pinned_kib("", "limited") > 6000);
+    for limit in [
+        "FI_MR_CACHE_MAX_SIZE=1048576",
+        "FI_MR_CACHE_MAX_COUNT=8",
+        "FI_MR_CACHE_MAX_SIZE=9999999 UMMUNOTIFY_MAX_BYTES=1M",
+    ] {
+        assert!((512..=1024).contains(&pinned_kib(limit, "limited")), "{limit}");
+    }
+}
+
+#[test]
+#[parallel]
+fn a_replaced_cache_registers_a_buffer_once() {
+    // The others are the inbox's, and those whose own pins have broken copy-on-write.
+    let output = prints("ummunotify run pins-static many", &["0 changed, 199 reused)"]);
+    assert!(
+        (2..=4).any(|count| output.contains(&format!("is replaced ({count} registered"))),
+        "{output}"
+    );
 }
 
 #[test]
 #[parallel]
 fn a_child_that_is_forked_beside_busy_threads_can_register() {
-    prints("ummunotify run -q pins-static forks", &["right"]);
+    prints("LD_PRELOAD=libslow-locks.so ummunotify run -q pins-static forks", &["right"]);
 }
 
 #[test]
@@ -41,7 +69,7 @@ fn a_tool_that_wraps_libibverbs_can_stand_before_us_or_behind() {
     for preloads in ["libtool.so:$LD_PRELOAD", "$LD_PRELOAD:libtool.so"] {
         for (before, program, state) in [
             ("", "ucp", "is watched"),
-            (FUTURE, "ucp", "is replaced"),
+            (INLINED, "ucp", "is replaced"),
             ("", "fabric changes", "is watched"),
             ("", "fabric-static changes", "is replaced"),
         ] {

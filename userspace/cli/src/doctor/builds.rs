@@ -108,8 +108,8 @@ fn examine(candidate: &Path) -> Option<Build> {
             let note = |why| format!("{why}, so its cache is replaced by ours");
             (
                 stack.to_string(),
-                stack.check(&version).is_ok(),
-                stack.check(&version).err().map(note),
+                stack.obstacle(&version).is_none(),
+                stack.obstacle(&version).map(note),
             )
         }
         None if text.starts_with("MPICH") => {

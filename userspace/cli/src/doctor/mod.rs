@@ -13,7 +13,7 @@ use ummunotify_stacks::series_of;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum Status {
     Ok,
     Warn,
     Fail,
@@ -23,25 +23,25 @@ enum Verdict {
 
 #[derive(Serialize)]
 struct Finding {
-    status: Verdict,
+    status: Status,
     detail: String,
     cure: Option<String>,
 }
 
 fn ok(detail: impl ToString) -> Finding {
-    Finding { status: Verdict::Ok, detail: detail.to_string(), cure: None }
+    Finding { status: Status::Ok, detail: detail.to_string(), cure: None }
 }
 
 fn warn(detail: impl ToString, cure: impl ToString) -> Finding {
-    Finding { status: Verdict::Warn, cure: Some(cure.to_string()), ..ok(detail) }
+    Finding { status: Status::Warn, cure: Some(cure.to_string()), ..ok(detail) }
 }
 
 fn fail(detail: impl ToString, cure: impl ToString) -> Finding {
-    Finding { status: Verdict::Fail, ..warn(detail, cure) }
+    Finding { status: Status::Fail, ..warn(detail, cure) }
 }
 
 fn skip(detail: &str) -> Finding {
-    Finding { status: Verdict::Skip, ..ok(detail) }
+    Finding { status: Status::Skip, ..ok(detail) }
 }
 
 #[derive(Serialize)]
@@ -86,7 +86,7 @@ pub fn examine(program: Option<&OsStr>, is_for_the_node: bool) -> Result<Report,
     });
     let no_device = monitor.err().map(|error| format!("on this node, {error}"));
     let program = program.map(|name| program::examine(name, no_device)).transpose()?;
-    let healthy = checks.iter().all(|check| check.finding.status != Verdict::Fail)
+    let healthy = checks.iter().all(|check| check.finding.status != Status::Fail)
         && program.as_ref().is_none_or(program::Program::can_start);
     let stacks = if program.is_none() && !is_for_the_node { builds::find() } else { Vec::new() };
     Ok(Report { healthy, checks, stacks, program })
@@ -127,11 +127,11 @@ fn outdated_module() -> Finding {
     )
 }
 
-fn check_module(release: &str, loaded: bool, kernel: Verdict) -> Finding {
+fn check_module(release: &str, loaded: bool, kernel: Status) -> Finding {
     if loaded {
         return ok("loaded");
     }
-    let (detail, cure) = if kernel == Verdict::Fail {
+    let (detail, cure) = if kernel == Status::Fail {
         ("not loaded", "change the kernel first")
     } else if kernel::module_is_installed(release) {
         ("installed, but not loaded", "run `modprobe ummunotify` as root")
@@ -242,10 +242,10 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Check { name, finding } in &self.checks {
             let status = match finding.status {
-                Verdict::Ok => "ok",
-                Verdict::Warn => "WARN",
-                Verdict::Fail => "FAIL",
-                Verdict::Skip => "skip",
+                Status::Ok => "ok",
+                Status::Warn => "WARN",
+                Status::Fail => "FAIL",
+                Status::Skip => "skip",
             };
             writeln!(f, "{status:5} {name:11} {}", finding.detail)?;
             if let Some(cure) = &finding.cure {

@@ -15,10 +15,9 @@ use std::{
     process::Command,
 };
 use ummunotify::Policy;
-use ummunotify_stacks::{
-    decide, libfabric_monitor_is_off, program::Reception, report::State, verdict::tame, Stack,
-    LIBFABRIC, STACKS,
-};
+use ummunotify_launch::{environment::users_value, options, program::Reception};
+use ummunotify_report::verdict::escape_controls;
+use ummunotify_stacks::{decide, series_of, Stack, State, LIBFABRIC, STACKS, UCX};
 
 #[derive(Serialize)]
 struct Cache {
@@ -102,15 +101,17 @@ fn holds(object: &Path, text: &str) -> bool {
     fs::read(object).is_ok_and(|bytes| memchr::memmem::find(&bytes, text.as_bytes()).is_some())
 }
 
-fn pins_through_libibverbs(object: &Path) -> bool {
-    let imports = |bytes: &[u8]| {
-        let (symbols, names) =
-            ElfBytes::<AnyEndian>::minimal_parse(bytes).ok()?.dynamic_symbol_table().ok()??;
-        let mut wanted = symbols.iter().filter(|symbol| symbol.is_undefined());
-        Some(wanted.any(|it| {
-            names.get(it.st_name as usize).is_ok_and(|name| name.starts_with("ibv_reg_mr"))
-        }))
-    };
+/// Whether it uses a function whose name starts with `prefix`.
+fn imports(object: &Path, prefix: &str) -> bool {
+    let imports =
+        |bytes: &[u8]| {
+            let (symbols, names) =
+                ElfBytes::<AnyEndian>::minimal_parse(bytes).ok()?.dynamic_symbol_table().ok()??;
+            let mut wanted = symbols.iter().filter(|symbol| symbol.is_undefined());
+            Some(wanted.any(|it| {
+                names.get(it.st_name as usize).is_ok_and(|name| name.starts_with(prefix))
+            }))
+        };
     fs::read(object).is_ok_and(|bytes| imports(&bytes) == Some(true))
 }
 
@@ -121,15 +122,26 @@ fn cache_in(object: &Path) -> Option<(Option<&'static Stack>, String, Option<Str
         STACKS.into_iter().find(is_its_library).filter(|_| !is_called(object, "libucs_"))
     {
         let version = builds::version_of(stack, object).unwrap_or("of an unknown version".into());
-        return Some((Some(stack), format!("{stack} {version}"), stack.check(&version).err()));
+        let is_libucp = |path: &Path| {
+            *stack == UCX && is_called(path, "libucp") && series_of(&version) >= Some((1, 14))
+        };
+        let is_inlined = libraries_in(object.parent().map(Into::into), is_libucp)
+            .iter()
+            .any(|it| !imports(it, "ucs_pgtable_lookup"));
+        let obstacle = is_inlined.then(|| "its lookups make no call that we can see".into());
+        return Some((
+            Some(stack),
+            format!("{stack} {version}"),
+            stack.obstacle(&version).or(obstacle),
+        ));
     }
     let helpers =
         STACKS.iter().flat_map(|stack| stack.helpers).chain(&["librdmacm", "libibverbs", "libucs"]);
-    if helpers.into_iter().any(|name| is_called(object, name)) || !pins_through_libibverbs(object) {
+    if helpers.into_iter().any(|name| is_called(object, name)) || !imports(object, "ibv_reg_mr") {
         return None;
     }
     let name = object.file_name()?.to_string_lossy();
-    Some(match STACKS.into_iter().find(|stack| holds(object, stack.mark)) {
+    Some(match STACKS.into_iter().find(|stack| holds(object, stack.signature)) {
         Some(stack) if *stack == LIBFABRIC && name.ends_with("-fi.so") => {
             (Some(stack), format!("{stack} {name}"), Some("it is a library of its own".into()))
         }
@@ -208,6 +220,15 @@ pub fn examine(name: &OsStr, no_device: Option<String>) -> Result<Program, Strin
     for object in &all {
         let Some((stack, name, obstacle)) = cache_in(object) else { continue };
         let (state, reason) = foresee(stack, no_way_in.clone(), obstacle);
+        // Our monitor cannot reach such a libfabric either.
+        let has_its_cost = reception.is_some()
+            || stack == Some(&LIBFABRIC)
+                && !is_called(object, "libfabric")
+                && holds(object, "efa_mr");
+        let cost = stack.and_then(|it| it.cost).filter(|_| has_its_cost && state != State::Unknown);
+        let reason = reason.map(|reason| {
+            cost.map_or(reason.clone(), |cost| format!("{reason}. As it is, {cost}"))
+        });
         let (path, on_demand) = (object.to_string_lossy().into(), !at_start.contains(object));
         caches.push(Cache { name, path, state, reason, on_demand });
     }
@@ -235,14 +256,14 @@ fn foresee(
     let Some(stack) = stack else {
         return (if no_way_in.is_some() { State::Unknown } else { State::Checked }, no_way_in);
     };
-    let says = |name: &'static str, is_off: &dyn Fn(&[u8]) -> bool| {
-        env::var_os(name).is_some_and(|value| is_off(value.as_bytes())).then_some(name)
-    };
-    let main = &stack.switches[0];
-    let by_switch = says(main.name, &|it| !main.is_ours(Some(it)) && main.is_declined_by(it));
-    let by_monitor =
-        says("FI_MR_CACHE_MONITOR", &libfabric_monitor_is_off).filter(|_| *stack == LIBFABRIC);
-    decide(by_switch.or(by_monitor), || no_way_in, obstacle.as_deref())
+    let users =
+        |name: &str| users_value(name.as_bytes(), |name| env::var(OsStr::from_bytes(name)).ok());
+    decide(
+        stack.declined_by(users),
+        || no_way_in,
+        obstacle.as_deref(),
+        options::is_on(options::KEEP),
+    )
 }
 
 impl Program {
@@ -254,7 +275,7 @@ impl Program {
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut row = |status: &str, name: &str, text: String| {
-            writeln!(f, "{status:5} {name:11} {}", tame(&text))
+            writeln!(f, "{status:5} {name:11} {}", escape_controls(&text))
         };
         row("ok", "program", self.path.clone())?;
         for name in &self.missing {

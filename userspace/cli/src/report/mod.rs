@@ -1,14 +1,12 @@
 //! `ummunotify report`: sums up the records of a job.
 
-mod read;
 mod summary;
 mod symbols;
-pub mod tally;
 mod text;
 
 use std::path::PathBuf;
 pub use summary::Summary;
-use ummunotify_stacks::verdict::say;
+use ummunotify_report::{read, verdict::say};
 
 #[derive(clap::Args)]
 pub struct Options {

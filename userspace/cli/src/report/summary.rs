@@ -1,16 +1,17 @@
 //! What the records of a job add up to.
 
-use super::{
-    read::{Contents, Unusable},
-    symbols::{Place, Symbols},
-};
+use super::symbols::{Place, Symbols};
 use serde::Serialize;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     rc::Rc,
 };
-use ummunotify_stacks::report::{Change, Holder, Miss, Record, State, Verdict};
+use ummunotify_report::{
+    read::{Contents, Unusable},
+    Change, Holder, Miss, PythonStack, Record, Verdict,
+};
+use ummunotify_stacks::State;
 
 /// One kind of cache in one state, over all processes.
 #[derive(Default, Serialize)]
@@ -108,7 +109,10 @@ enum Site {
 
 impl Site {
     /// The innermost of a stack trace.
-    fn of(places: &[Rc<Place>]) -> Option<Self> {
+    fn of(places: &[Rc<Place>], python: Option<&PythonStack>) -> Option<Self> {
+        if let Some((_, file, line)) = super::symbols::users_python_frames(python).next() {
+            return Some(Self::Line(file.clone(), *line));
+        }
         let place = places.iter().find(|place| place.is_the_users()).or(places.first())?;
         Some(match (&place.file, place.line) {
             (Some(file), Some(line)) => Self::Line(file.clone(), line),
@@ -133,9 +137,16 @@ fn buffers(records: &[Record]) -> Vec<Buffer> {
         for miss in &record.misses {
             let [registered_at, changed_at] = [&miss.registered_at, &miss.changed_at]
                 .map(|it| symbols.resolve(it, &record.build_ids));
-            let bug = Site::of(&changed_at)
+            // Any `free` can trim the heap.
+            let is_a_trim =
+                miss.change == Change::Unmapped && miss.mapping.as_deref() == Some("[heap]");
+            let bug = Site::of(&changed_at, miss.changed_in_python.as_ref())
+                .filter(|_| !is_a_trim)
                 .map(Bug::ChangedAt)
-                .or_else(|| Site::of(&registered_at).map(Bug::RegisteredAt))
+                .or_else(|| {
+                    Site::of(&registered_at, miss.registered_in_python.as_ref())
+                        .map(Bug::RegisteredAt)
+                })
                 .unwrap_or(Bug::Untraced(
                     miss.end.wrapping_sub(miss.start),
                     miss.mapping.as_deref(),
@@ -145,6 +156,7 @@ fn buffers(records: &[Record]) -> Vec<Buffer> {
                     all.push(Buffer {
                         miss: Miss {
                             times: 0,
+                            number: None,
                             registered_at: Vec::new(),
                             changed_at: Vec::new(),
                             ..miss.clone()
@@ -156,11 +168,14 @@ fn buffers(records: &[Record]) -> Vec<Buffer> {
                         processes: 0,
                         last_process: None,
                         registered_at,
-                        changed_at,
+                        changed_at: changed_at.clone(),
                     });
                     all.len() - 1
                 });
             let sum = &mut all[at];
+            if miss.used_again > sum.miss.used_again && !changed_at.is_empty() {
+                sum.changed_at = changed_at;
+            }
             sum.miss.times = sum.miss.times.saturating_add(miss.times);
             sum.miss.used_again = sum.miss.used_again.max(miss.used_again);
             sum.processes += u64::from(sum.last_process.replace(process) != Some(process));

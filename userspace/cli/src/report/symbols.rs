@@ -13,7 +13,18 @@ use std::{
     path::Path,
     rc::Rc,
 };
-use ummunotify_stacks::{report::Frame, STACKS};
+use ummunotify_report::{Frame, PythonFrame, PythonStack};
+use ummunotify_stacks::STACKS;
+
+/// Those that are not in Python's own library or an installed package, innermost first.
+pub(super) fn users_python_frames(
+    stack: Option<&PythonStack>,
+) -> impl Iterator<Item = &PythonFrame> {
+    let frames = stack.and_then(|it| it.0.get()).into_iter().flatten();
+    frames.filter(|(_, file, _)| {
+        !["/lib/python", "/lib64/python", "<frozen "].iter().any(|it| file.contains(it))
+    })
+}
 
 /// One call in a stack trace. A function that was inlined has one of its own.
 #[derive(Clone, Default, Serialize)]

@@ -3,14 +3,11 @@
 use super::{
     count,
     summary::{Buffer, Summary},
-    symbols::Place,
+    symbols::{users_python_frames, Place},
 };
 use std::{collections::BTreeSet, fmt, io::Write, rc::Rc};
 use tabwriter::TabWriter;
-use ummunotify_stacks::{
-    report::{Change, Holder, Verdict},
-    verdict::tame,
-};
+use ummunotify_report::{verdict::escape_controls, Change, Holder, PythonStack, Verdict};
 
 const MOST_CACHES: usize = 6;
 const MOST_FRAMES: usize = 6;
@@ -88,7 +85,7 @@ impl Summary {
         let _ = writeln!(table, "\nCACHE\tSTATE\tPROCESSES\tREGISTERED\tCHANGED\tMISSED");
         for it in shown.clone() {
             let (name, missed) =
-                (tame(&it.name), it.missed.map_or("-".into(), |it| it.to_string()));
+                (escape_controls(&it.name), it.missed.map_or("-".into(), |it| it.to_string()));
             let counts = [it.processes, it.registered, it.changed].map(|it| it.to_string());
             let _ = writeln!(table, "{name}\t{}\t{}\t{missed}", it.state, counts.join("\t"));
         }
@@ -118,7 +115,17 @@ impl Summary {
     }
 
     /// It starts at the call that the user's code made, and then shows only that code.
-    fn trace(&self, heading: &str, places: &[Rc<Place>]) -> Vec<String> {
+    fn trace(
+        &self,
+        heading: &str,
+        places: &[Rc<Place>],
+        python: Option<&PythonStack>,
+    ) -> Vec<String> {
+        let in_python = users_python_frames(python)
+            .map(|(function, file, line)| format!("    {function} {file}:{line}"));
+        let in_python = Vec::from_iter(in_python.take(self.most(MOST_FRAMES)));
+        // The interpreter's own frames tell nothing.
+        let most = if in_python.is_empty() { MOST_FRAMES } else { 0 };
         let is_main = |place: &Rc<Place>| place.function.as_deref() == Some("main");
         let end = places.iter().position(is_main).filter(|_| !self.shows_all);
         let first = places.iter().position(|place| place.is_the_users());
@@ -128,10 +135,9 @@ impl Summary {
             None => !places[at..].iter().take(2).all(|place| place.is_in_a_transport()),
         };
         let numbers = (0..end.map_or(places.len(), |at| at + 1)).filter(is_shown);
-        let lines =
-            numbers.take(self.most(MOST_FRAMES)).map(|at| format!("    #{at} {}", places[at]));
+        let lines = numbers.take(self.most(most)).map(|at| format!("    #{at} {}", places[at]));
         let heading = (!places.is_empty()).then(|| format!("  {heading}:"));
-        heading.into_iter().chain(lines).collect()
+        heading.into_iter().chain(lines).chain(in_python).collect()
     }
 
     fn buffer(
@@ -173,8 +179,16 @@ impl Summary {
         while lines.len() < self.most(LINES_OF_BUFFERS) {
             let Some(buffer) = rest.next() else { break };
             lines.extend(self.buffer(buffer, ranks(&buffer.ranks)));
-            lines.extend(self.trace("It was registered here", &buffer.registered_at));
-            lines.extend(self.trace("It was changed here", &buffer.changed_at));
+            lines.extend(self.trace(
+                "It was registered here",
+                &buffer.registered_at,
+                buffer.miss.registered_in_python.as_ref(),
+            ));
+            lines.extend(self.trace(
+                "It was changed here",
+                &buffer.changed_at,
+                buffer.miss.changed_in_python.as_ref(),
+            ));
             let is_ours = !matches!(buffer.miss.change, Change::AnotherProcess | Change::Kernel);
             if is_ours && buffer.changed_at.is_empty() && !buffer.registered_at.is_empty() {
                 lines.push("  No stack trace of the change could be taken.".into());
@@ -205,6 +219,6 @@ impl fmt::Display for Summary {
             format!("{} not be used.", count(self.unusable_count, "line could", "lines could"))
         });
         let lines = [self.heading(), table, self.misses()].into_iter().flatten().chain(lost);
-        lines.into_iter().try_for_each(|line| writeln!(f, "{}", tame(&line)))
+        lines.into_iter().try_for_each(|line| writeln!(f, "{}", escape_controls(&line)))
     }
 }

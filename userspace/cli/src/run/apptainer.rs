@@ -3,24 +3,31 @@
 //! The switches go in as variables, so every image is safe. The command and the preload are bound in,
 //! with a script that Apptainer runs there first, and that uses them only if the image can load them.
 
-use super::{is_required, Installation};
+use super::Installation;
 use std::{env, ffi::OsString, path::Path};
 use ummunotify::DEVICE_PATH;
-use ummunotify_stacks::{
+use ummunotify_launch::{
     edits,
-    environment::{self, Plan, LAUNCHER, OPTIONS, TALLY},
-    verdict::job::Job,
-    Switch,
+    environment::{self, Plan},
+    job::Job,
+    options::{self, is_required, IN_A_CONTAINER as INSIDE, LAUNCHER},
 };
+use ummunotify_stacks::{Switch, WAS};
 
-const INSIDE: &str = "/.ummunotify";
+/// The options whose value may be the next word.
+const LETTERS_WITH_A_VALUE: &str = "BHoSsW";
+const NAMES_WITH_A_VALUE: &str = "add-caps app apply-cgroups authfile bind blkio-weight blkio-weight-device cdi-dirs \
+    cpu-shares cpus cpuset-cpus cpuset-mems cwd device dns docker-host drop-caps env env-file fusemount home \
+    hostname memory memory-reservation memory-swap mount netns-path network network-args no-mount overlay \
+    pem-path pid-file pids-limit pwd runscript-timeout scratch security shell workdir";
 
 /// A command line that starts a program in an image.
 pub struct Start {
     /// What the names of the runtime's variables start with.
     prefix: &'static str,
     action: String,
-    options: Vec<String>,
+    /// Each letter or name, with its value.
+    options: Vec<(String, String)>,
 }
 
 impl Start {
@@ -29,8 +36,13 @@ impl Start {
         let is_singularity = file.canonicalize().ok()?.ends_with("singularity");
         let mut words = arguments.iter().map(|word| word.to_string_lossy().into_owned());
         let action = words.find(|word| !word.starts_with('-') && !word.contains(['/', '.']))?;
+        let action = if action == "instance" {
+            words.next().filter(|it| it == "start" || it == "run").and(Some("run".into()))?
+        } else {
+            action
+        };
         let prefix = if is_singularity { "SINGULARITY" } else { "APPTAINER" };
-        ["exec", "run", "shell"].contains(&&*action).then(|| Self {
+        ["exec", "run", "shell", "test"].contains(&&*action).then(|| Self {
             prefix,
             action,
             options: options(words),
@@ -38,11 +50,9 @@ impl Start {
     }
 
     fn has(&self, letters: &str, names: &[&str]) -> bool {
-        let is_it = |option: &String| match option.strip_prefix("--") {
-            Some(name) => names.contains(&name.trim_end_matches("=true")),
-            None => {
-                option.contains(|letter| letters.contains(letter)) && !option.contains(['/', '='])
-            }
+        let is_it = |(name, value): &(String, String)| {
+            (names.contains(&&**name) || name.len() == 1 && letters.contains(name))
+                && value != "false"
         };
         let is_set = |name: &&str| {
             let value = env::var(format!("{}_{}", self.prefix, name.to_uppercase()));
@@ -68,14 +78,18 @@ impl Start {
         let given = host.iter().filter_map(|entry| entry.strip_prefix(marker.as_bytes()));
         let entries = host.iter().map(Vec::as_slice).chain(given).map(environment::split);
         let is_ours = |name: &[u8]| {
-            Switch::named(name).is_some() || OPTIONS.iter().any(|it| it.as_bytes() == name)
+            Switch::named(name).is_some()
+                || name.starts_with(WAS.as_bytes())
+                || options::ALL.iter().any(|it| it.as_bytes() == name)
         };
         let inside =
             std::collections::BTreeMap::from_iter(entries.filter(|(name, _)| is_ours(name)));
         inside.iter().for_each(|(name, value)| self.set_inside(name, value));
         let inside =
             Vec::from_iter(inside.into_iter().map(|(name, value)| [name, value].join(&b'=')));
-        for (name, value) in edits::of(&inside, Plan::Protect { preload: None, keeps_caches }) {
+        for (name, value) in
+            edits::on_this_node(&inside, Plan::Protect { preload: None, keeps_caches }, false)
+        {
             match value {
                 Some(value) => self.set_inside(&name, &value),
                 None => env::remove_var(format!("{marker}{}", String::from_utf8_lossy(&name))),
@@ -104,10 +118,6 @@ impl Start {
             return Err("our files cannot be bound into its image: install them all, under a path with no comma");
         }
         set(LAUNCHER, &format!("{INSIDE}/ummunotify"));
-        if let Some(tally) = env::var_os(TALLY).filter(|path| Path::new(path).exists()) {
-            files.push((tally.into(), format!("{INSIDE}/tally")));
-            set(TALLY, &format!("{INSIDE}/tally"));
-        }
         // Otherwise the host's /dev is there, and a bind would cover the device with a nodev copy.
         if self.has("cC", &["contain", "containall", "compat"]) && Path::new(DEVICE_PATH).exists() {
             files.push((DEVICE_PATH.into(), DEVICE_PATH.into()));
@@ -141,27 +151,48 @@ impl Start {
             .unwrap_or_default();
         let ours =
             Vec::from_iter(files.iter().map(|(from, to)| format!("{}:{to}", from.display())));
-        let theirs =
-            theirs.split(',').filter(|bind| !bind.is_empty() && !ours.iter().any(|it| it == bind));
-        let binds = Vec::from_iter(theirs.chain(ours.iter().map(String::as_str))).join(",");
+        let theirs = Vec::from_iter(
+            theirs.split(',').filter(|bind| !bind.is_empty() && !ours.iter().any(|it| it == bind)),
+        );
+        // Inside, the runtime lists every bind's destination in that variable, for the images of later jobs.
+        let given = self
+            .options
+            .iter()
+            .filter(|(name, _)| name == "B" || name == "bind")
+            .flat_map(|it| it.1.split(','));
+        let destinations =
+            theirs.iter().copied().chain(given).map(|bind| bind.split(':').nth(1).unwrap_or(bind));
+        set("UMMUNOTIFY_IMAGE_BINDS", &Vec::from_iter(destinations).join(","));
+        let binds =
+            Vec::from_iter(theirs.into_iter().chain(ours.iter().map(String::as_str))).join(",");
         env::remove_var("SINGULARITY_BIND");
         env::set_var(name, binds);
         Ok(())
     }
 }
 
-/// The options before the image. We do not know which take a value, so any word after one may be that.
-fn options(words: impl Iterator<Item = String>) -> Vec<String> {
-    let (mut options, mut may_be_a_value) = (Vec::new(), false);
-    for word in words {
-        let is_an_image = word.ends_with(".sif")
-            || word.contains("://")
-            || Path::new(&word).join(".singularity.d").is_dir();
-        if word.starts_with('-') {
-            may_be_a_value = !word.contains('=');
-            options.push(word);
-        } else if is_an_image || !std::mem::take(&mut may_be_a_value) {
-            break;
+/// The options before the image.
+fn options(mut words: impl Iterator<Item = String>) -> Vec<(String, String)> {
+    let mut options = Vec::new();
+    while let Some(word) = words.next().filter(|word| word.starts_with('-')) {
+        if let Some(long) = word.strip_prefix("--") {
+            let (name, value) = long
+                .split_once('=')
+                .map_or((long, None), |(name, value)| (name, Some(value.into())));
+            let next =
+                || NAMES_WITH_A_VALUE.split(' ').any(|it| it == name).then(|| words.next())?;
+            options.push((name.into(), value.or_else(next).unwrap_or_default()));
+            continue;
+        }
+        for (at, letter) in word.char_indices().skip(1) {
+            if LETTERS_WITH_A_VALUE.contains(letter) {
+                let attached = Some(word[at + 1..].trim_start_matches('=').to_owned())
+                    .filter(|it| !it.is_empty());
+                options
+                    .push((letter.into(), attached.or_else(|| words.next()).unwrap_or_default()));
+                break;
+            }
+            options.push((letter.into(), String::new()));
         }
     }
     options
@@ -171,9 +202,13 @@ fn options(words: impl Iterator<Item = String>) -> Vec<String> {
 mod tests {
     #[test]
     fn the_programs_own_options_are_not_the_runtimes() {
-        let of = |line: &str| super::options(line.split(' ').map(Into::into)).join(" ");
-        assert_eq!(of("-B /data --pwd=/ -e app.sif -c"), "-B --pwd=/ -e");
-        assert_eq!(of("--nv folder sh -c x"), "--nv");
+        let of = |line: &str| {
+            let options = super::options(line.split(' ').map(Into::into));
+            Vec::from_iter(options.into_iter().map(|(name, value)| name + &value)).join(" ")
+        };
+        assert_eq!(of("-B /data --pwd=/ -eB/www app.sif -c"), "B/data pwd/ e B/www");
+        assert_eq!(of("--nv a.simg -c x -w 4"), "nv");
+        assert_eq!(of("--overlay o.img -w folder"), "overlayo.img w");
         assert_eq!(of("folder -w"), "");
     }
 }

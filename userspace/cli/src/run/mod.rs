@@ -3,26 +3,31 @@
 //! There is no process in between, so signals and the exit status need no passing on.
 
 mod apptainer;
+mod charliecloud;
 pub mod prolog;
 
 use std::{
-    collections::BTreeMap,
     env,
     ffi::{CString, OsStr, OsString},
-    fs, io,
+    io,
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::PathBuf,
     process::{Command, ExitCode},
     sync::atomic::{AtomicBool, Ordering},
 };
 use ummunotify::{Monitor, Policy};
-use ummunotify_stacks::{
+use ummunotify_launch::{
     edits,
-    environment::{Plan, KEEP, LAUNCH, LAUNCHER, LINE, POLICY, QUIET, REPORT, TRACE},
+    environment::{self, Plan},
+    job,
+    options::{
+        self, is_required, BY_THE_SITE, KEEP, LAUNCH, LAUNCHER, POLICY, QUIET, REPORT, TRACE,
+    },
     program::{self, Reception},
-    report::name,
-    verdict::{self, job, REFUSED},
-    Switch,
+};
+use ummunotify_report::{
+    name,
+    verdict::{self, REFUSED},
 };
 
 const PRELOAD: &str = "libummunotify-preload.so";
@@ -38,7 +43,7 @@ pub struct Options {
     /// Do not print the verdict
     #[arg(long, short)]
     quiet: bool,
-    /// Keep one line of JSON for each process in FILE, where %j is the job, %s the step, %t the rank,
+    /// Append each process's records, as lines of JSON, to FILE, where %j is the job, %s the step, %t the rank,
     /// %N the host and %u the user
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -51,6 +56,9 @@ pub struct Options {
     /// For the preload: look for the program as MPI_Comm_spawn would, in these folders first
     #[arg(long, hide = true)]
     spawned: Option<OsString>,
+    /// For the preload: one of the job's options, as NAME=VALUE
+    #[arg(long, hide = true)]
+    set: Vec<OsString>,
     /// For the Slurm plugin: the user has not asked for us, so no failure of ours may stop the program
     #[arg(long, hide = true)]
     for_site: bool,
@@ -65,6 +73,15 @@ pub fn launch(options: Options) -> ExitCode {
     let (status, message) = match prepare(&options) {
         Err(message) => (REFUSED, message),
         Ok(mut command) => {
+            if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
+                // SAFETY: There is no fork, and the hook only sets a signal's disposition.
+                unsafe {
+                    command.pre_exec(|| {
+                        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+                        Ok(())
+                    })
+                };
+            }
             let error = command.exec();
             // As in a shell.
             let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
@@ -76,22 +93,18 @@ pub fn launch(options: Options) -> ExitCode {
 }
 
 fn prepare(options: &Options) -> Result<Command, String> {
-    let mut command = command(options);
-    if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
-        // SAFETY: There is no fork, and the hook only sets a signal's disposition.
-        unsafe {
-            command.pre_exec(|| {
-                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-                Ok(())
-            })
-        };
+    for (name, value) in options.set.iter().map(|entry| environment::split(entry.as_bytes())) {
+        if let Some(name) = options::ALL.iter().find(|it| it.as_bytes() == name) {
+            env::set_var(name, OsStr::from_bytes(value));
+        }
     }
+    let mut command = command(options);
     let failure = match protect(options, &mut command) {
         Err(message) if options.for_site && !is_required() => message,
         result => return result.map(|()| command),
     };
-    job::warn(&format!("{failure}. The program runs with its caches off"));
-    apply(&mut command, Plan::Protect { preload: None, keeps_caches: false });
+    verdict::warn(&format!("{failure}. The program runs with its caches off"));
+    apply(options, &mut command, Plan::Protect { preload: None, keeps_caches: false });
     Ok(command)
 }
 
@@ -100,7 +113,7 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
         if options.require {
             return Err(format!("--require needs a cache, and {POLICY} turns it off: drop either"));
         }
-        apply(command, Plan::Undo);
+        apply(options, command, Plan::Undo);
         return Ok(());
     }
 
@@ -113,8 +126,12 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
     let keeps_caches = is_on(QUIET).and(is_on(KEEP))?;
     let path = which::which(command.get_program()).unwrap_or_default();
     let file = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
-    let reception = Reception::of(&file);
-    let reason = if reception == Reception::PassesOn {
+    let mut reception = Reception::of(&file);
+    let reason = if program::file_name(&file) == b"ch-run" {
+        reception = Reception::Loads;
+        *command = charliecloud::prepare(&ours, command);
+        None
+    } else if reception == Reception::PassesOn {
         let image =
             apptainer::Start::of(&path, &Vec::from_iter(command.get_args().map(Into::into)));
         image.and_then(|image| image.prepare(&ours, keeps_caches).err())
@@ -132,21 +149,13 @@ fn protect(options: &Options, command: &mut Command) -> Result<(), String> {
         verdict::conclude();
     }
     let preload = reception.is_harmless().then(|| ours.preload.as_os_str().as_bytes());
-    apply(command, Plan::Protect { preload, keeps_caches });
+    apply(options, command, Plan::Protect { preload, keeps_caches });
     Ok(())
 }
 
-fn is_required() -> bool {
-    matches!(Policy::from_environment(), Ok(Policy::Required))
-}
-
-/// What `plan` changes in our own environment, and in what the libraries' files add to it.
-fn edits_for(plan: Plan) -> BTreeMap<Vec<u8>, Option<Vec<u8>>> {
-    edits::of(&[edits::current(), settings_in_files()].concat(), plan)
-}
-
-fn apply(command: &mut Command, plan: Plan) {
-    for (name, value) in edits_for(plan) {
+/// A site's jobs must start even while the homes hang.
+fn apply(options: &Options, command: &mut Command, plan: Plan) {
+    for (name, value) in edits::on_this_node(&edits::current(), plan, !options.for_site) {
         match value {
             Some(value) => command.env(OsStr::from_bytes(&name), OsStr::from_bytes(&value)),
             None => command.env_remove(OsStr::from_bytes(&name)),
@@ -172,8 +181,10 @@ fn command(options: &Options) -> Command {
 }
 
 fn pass_options_on(options: &Options, ours: &Installation) {
-    if !options.followed {
-        env::set_var(LAUNCH, job::launch_mark());
+    if options.for_site {
+        env::set_var(LAUNCH, BY_THE_SITE);
+    } else if !options.followed {
+        env::set_var(LAUNCH, job::this_process());
     } else if env::var_os(LAUNCH).is_none() {
         env::set_var(LAUNCH, "unknown");
     }
@@ -199,33 +210,12 @@ fn begin_the_report(is_tracing: bool, program: &OsStr) -> Result<(), String> {
     let pattern = name::absolute(pattern.as_ref())
         .map_err(|error| format!("cannot find {pattern:?}: {error}"))?;
     env::set_var(REPORT, pattern);
-    let line = verdict::begin(program.as_ref()).map_err(|(path, error)| {
+    verdict::begin(program.as_ref()).map_err(|(path, error)| {
         let is_anothers = error.kind() == io::ErrorKind::PermissionDenied && path.exists();
         let cure =
             if is_anothers { ". Put %j or %u in the name, to have a file of your own" } else { "" };
         format!("cannot write to {path:?}: {error}{cure}")
-    })?;
-    env::set_var(LINE, line);
-    Ok(())
-}
-
-/// The values in the libraries' own files that would turn a cache on, and that no variable hides.
-fn settings_in_files() -> Vec<Vec<u8>> {
-    let unset =
-        Switch::all().filter(|(_, switch)| env::vars_os().all(|(name, _)| name != switch.name));
-    let entries = unset.filter_map(|(_, switch)| {
-        let read = |file: &&str| match file.strip_prefix("~/") {
-            Some(rest) => fs::read(PathBuf::from(env::var_os("HOME")?).join(rest)).ok(),
-            None => fs::read(file).ok(),
-        };
-        let value_in =
-            |bytes: Vec<u8>| switch.value_in(&String::from_utf8_lossy(&bytes)).map(String::from);
-        let value = switch.files.iter().filter_map(read).find_map(value_in)?;
-        switch
-            .overrides(switch.name.as_bytes(), Some(value.as_bytes()))
-            .then(|| format!("{}={value}", switch.name).into_bytes())
-    });
-    entries.collect()
+    })
 }
 
 /// Where our files are.
@@ -245,6 +235,10 @@ impl Installation {
         let found = found.ok_or_else(|| {
             format!("{:?} is missing: install the preload with this command", places[0])
         })?;
+        // An upgrade removes the file that has the release in its name, and running jobs still need one.
+        let found = Some(found.with_file_name(format!("{PRELOAD}.0")))
+            .filter(|it| it.exists())
+            .unwrap_or(found);
         if found.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
             return Err(format!(
             "LD_PRELOAD cannot name {found:?}: install it in a folder without a space or a colon"

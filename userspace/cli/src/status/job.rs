@@ -1,7 +1,7 @@
 //! Which Slurm job a process is in.
 
 use std::{collections::HashMap, fs, sync::mpsc, thread, time::Duration};
-use ummunotify_stacks::{environment, slurm};
+use ummunotify_launch::{environment, slurm};
 
 /// Reading a process's environment waits for a lock that the process may hold for ever.
 const PATIENCE: Duration = Duration::from_millis(300);

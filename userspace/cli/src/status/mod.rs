@@ -8,9 +8,11 @@ pub use metrics::prometheus;
 
 use job::Jobs;
 use nix::unistd::User;
+use procfs_core::process::Status;
 use serde::Serialize;
 use std::{collections::BTreeMap, fs, io, os::fd::AsRawFd, path::Path};
-use ummunotify_stacks::{report::State, verdict::beacon};
+use ummunotify_report::verdict::beacon;
+use ummunotify_stacks::State;
 
 /// The sums over one process's open files.
 #[derive(Default, Serialize)]
@@ -150,24 +152,17 @@ fn plain_text(name: &[u8]) -> String {
 /// Adds who the process is, and what it has pinned. Returns its number in its own namespace.
 fn identify(process: &mut Process, jobs: &mut Jobs) -> io::Result<Option<u64>> {
     let read = |file| fs::read(format!("/proc/{}/{file}", process.pid));
-    let (name, status, cgroups) =
-        (read("comm")?, read("status")?, read("cgroup").unwrap_or_default());
-    let status = String::from_utf8_lossy(&status);
-    let number = |key| {
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok())
-    };
+    let (name, cgroups) = (read("comm")?, read("cgroup").unwrap_or_default());
+    let status: Status = ummunotify::read_proc(format!("/proc/{}/status", process.pid))
+        .ok_or(io::ErrorKind::InvalidData)?;
     process.command = plain_text(name.strip_suffix(b"\n").unwrap_or(&name));
-    process.uid = number("Uid:").ok_or(io::ErrorKind::InvalidData)? as u32;
+    process.uid = status.ruid;
     let user = User::from_uid(process.uid.into()).ok().flatten();
     process.user = user.map_or(process.uid.to_string(), |user| plain_text(user.name.as_bytes()));
-    process.pinned_bytes = number("VmPin:").unwrap_or(0) << 10;
+    process.pinned_bytes = status.vmpin.unwrap_or(0) << 10;
     let job = jobs.of(process.pid, &String::from_utf8_lossy(&cgroups));
     (process.slurm_job, process.slurm_job_name) = (job.id, job.name);
-    Ok(status
-        .lines()
-        .find_map(|line| line.strip_prefix("NSpid:")?.split_whitespace().last()?.parse().ok()))
+    Ok(status.nspid.and_then(|all| u64::try_from(*all.last()?).ok()))
 }
 
 /// Nothing here waits long for the process: that is why it does not read `cmdline`.

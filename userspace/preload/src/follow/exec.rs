@@ -1,23 +1,24 @@
-//! Stands in front of `exec` and `posix_spawn`.
+//! Stands in front of `exec`, `posix_spawn`, `system` and `popen`.
 //!
-//! They can be called after `vfork`, or in a signal handler, so nothing here allocates or locks.
+//! A program of the system's with an intact environment goes straight to libc. For any other,
+//! [`super::plan`] works in a mapping of its own, since the caller's stack may be tiny.
 
-use super::{environ, strings, Job, Strings, JOB};
-use crate::host::{keeping_errno, Next};
-use nix::{
-    sys::stat::stat,
-    unistd::{access, AccessFlags},
+use super::{
+    environ,
+    plan::{Lookup, Room, Start, HAS_NEW_FILES},
+    strings, Job, Strings,
 };
+use crate::host::{keeping_errno, preserving_thread_state, stack, uncancelled, Next};
+use nix::errno::Errno;
 use std::{
-    ffi::{c_char, c_int, c_void, CStr, CString},
-    mem::MaybeUninit,
-    ptr, slice,
+    cell::Cell,
+    ffi::{c_char, c_int, CStr, CString, OsStr},
+    os::unix::ffi::OsStrExt,
+    process, ptr, slice,
+    sync::atomic::Ordering::Relaxed,
 };
-use ummunotify::Policy;
-use ummunotify_stacks::{
-    environment::{self, Plan, Sink, KEEP, LAUNCH, POLICY},
-    program::{self, Reception},
-};
+use ummunotify_launch::environment::{self, PRELOADS};
+use ummunotify_report::verdict::REFUSED;
 
 type Exec = unsafe extern "C" fn(*const c_char, Strings) -> c_int;
 type ExecWith = unsafe extern "C" fn(*const c_char, Strings, Strings) -> c_int;
@@ -28,10 +29,6 @@ macro_rules! from_libc {
     ($($name:ident: $type:ty = $symbol:literal;)*) => {
         // SAFETY: These are their types.
         $(static $name: Next<$type> = unsafe { Next::new($symbol) };)*
-
-        pub(super) fn prepare() {
-            $($name.get();)*
-        }
     };
 }
 
@@ -46,224 +43,99 @@ from_libc! {
     SPAWNP: Spawn = c"posix_spawnp";
 }
 
-/// A program that is about to start.
+/// A stack, and then room for a program's new arguments and environment.
 #[derive(Clone, Copy)]
-struct Start {
-    path: *const c_char,
-    argv: Strings,
-    envp: Strings,
+struct Scratch {
+    start: usize,
+    len: usize,
+    /// The process that has mapped it.
+    owner: u32,
 }
 
-/// Lends `work` that many words of this thread's stack.
-fn with_room<R>(words: usize, work: impl FnOnce(&mut [usize]) -> R) -> R {
-    type Work<'a> = &'a mut dyn FnMut(*mut usize);
-    extern "C" {
-        fn ummunotify_with_room(
-            words: usize,
-            call: unsafe extern "C" fn(*mut usize, *mut c_void),
-            work: *mut c_void,
-        );
+thread_local! {
+    /// A child of `vfork` shares this, and its `exec` leaves the mapping behind for this thread to free.
+    static SCRATCH: Cell<Option<Scratch>> = const { Cell::new(None) };
+}
+
+/// Calls `go` with what `plan` makes of `start`.
+///
+/// # Safety
+///
+/// `start` must be valid.
+#[inline(never)]
+unsafe fn with_scratch(
+    start: Start,
+    plan: &dyn Fn(&mut Room<'_>) -> Option<Start>,
+    go: &dyn Fn(Option<Start>) -> c_int,
+) -> c_int {
+    // SAFETY: Our caller promises that.
+    let (arguments, entries) = unsafe { (strings(start.argv), strings(start.envp)) };
+    // Each entry may become two, and we add a few of our own, and a few paths.
+    let pointers = arguments.count() + 2 * entries.clone().count() + 64;
+    let text =
+        entries.map(|entry| 2 * entry.len() + 32).sum::<usize>() + 4 * libc::PATH_MAX as usize;
+    let (len, owner) = (stack::BYTES + pointers * size_of::<usize>() + text, process::id());
+    if let Some(old) = SCRATCH.take().filter(|old| old.owner != owner) {
+        // SAFETY: That child has gone. A mapping of this process's own belongs to a call that we interrupt.
+        unsafe { stack::unmap(old.start, old.len) };
     }
-    unsafe extern "C" fn call(room: *mut usize, work: *mut c_void) {
-        // SAFETY: It is the pointer from below.
-        unsafe { (*work.cast::<Work<'_>>())(room) }
-    }
-    let (mut work, mut result) = (Some(work), MaybeUninit::uninit());
-    let mut work: Work<'_> = &mut |room| {
-        // SAFETY: `entry.c` has zeroed that many words.
-        let room = unsafe { slice::from_raw_parts_mut(room, words) };
-        work.take().map(|work| result.write(work(room)));
-    };
-    // SAFETY: It calls `call` once, with our pointer, and that writes the result.
+    let Some(first) = keeping_errno(|| stack::map(len)) else { return go(Some(start)) };
+    SCRATCH.set(Some(Scratch { start: first, len, owner }));
+    // SAFETY: The three parts lie one after another in the mapping, which is ours alone. Nothing unwinds.
     unsafe {
-        ummunotify_with_room(words, call, (&raw mut work).cast());
-        result.assume_init()
+        let list = (first + stack::BYTES) as *mut usize;
+        let text = slice::from_raw_parts_mut(list.add(pointers).cast(), text);
+        let room = &mut Room { pointers: slice::from_raw_parts_mut(list, pointers), text };
+        let work = || uncancelled(|| keeping_errno(|| plan(room)));
+        let status = go(psm::on_stack(first as *mut u8, stack::BYTES, work));
+        SCRATCH.set(None);
+        keeping_errno(|| stack::unmap(first, len));
+        status
     }
 }
 
-/// Measures an environment. With room in `list` and `text`, it also writes it down.
-#[derive(Default)]
-struct Writer<'a> {
-    list: &'a mut [usize],
-    text: &'a mut [u8],
-    entries: usize,
-    bytes: usize,
-}
-
-impl Sink for Writer<'_> {
-    fn keep(&mut self, entry: &[u8]) {
-        self.list.get_mut(self.entries).into_iter().for_each(|it| *it = entry.as_ptr().addr());
-        self.entries += 1;
-    }
-
-    fn add(&mut self, pieces: &mut dyn Iterator<Item = &[u8]>) {
-        let start = self.bytes;
-        for piece in pieces {
-            let room = self.text.get_mut(self.bytes..self.bytes + piece.len());
-            room.into_iter().for_each(|room| room.copy_from_slice(piece));
-            self.bytes += piece.len();
-        }
-        // The room is zeroed.
-        self.bytes += 1;
-        let entry = self.text.as_ptr().wrapping_add(start);
-        self.list.get_mut(self.entries).into_iter().for_each(|it| *it = entry.addr());
-        self.entries += 1;
-    }
-}
-
-impl Job {
-    /// Calls `go` with the environment that a program must get in place of `envp`.
-    ///
-    /// # Safety
-    ///
-    /// `envp` must be valid.
-    unsafe fn with_environment<R>(
-        &self,
-        envp: Strings,
-        takes_us: bool,
-        go: impl FnOnce(Strings) -> R,
-    ) -> R {
-        // SAFETY: Our caller promises that.
-        let theirs = unsafe { strings(envp) };
-        let value = |name: &[u8]| environment::find(theirs.clone(), name);
-        let was_emptied = value(LAUNCH.as_bytes()).is_none();
-        let lost = |entry: &&[u8]| was_emptied && value(environment::split(entry).0).is_none();
-        let old = theirs.clone().chain(self.options().filter(lost));
-        let option = |name: &str| environment::find(old.clone(), name.as_bytes());
-        let preload = takes_us.then_some(self.preload.to_bytes());
-        let plan = match option(POLICY).and_then(Policy::parse) {
-            Some(Policy::Off) => Plan::Undo,
-            _ => {
-                Plan::Protect { preload, keeps_caches: option(KEEP).is_some_and(ummunotify::is_on) }
-            }
-        };
-
-        let mut size = Writer::default();
-        environment::rewrite(old.clone(), plan, &mut size);
-        if !was_emptied && size.bytes == 0 && size.entries == theirs.clone().count() {
-            return go(envp);
-        }
-        with_room(size.entries + 1 + size.bytes.div_ceil(size_of::<usize>()), |room| {
-            let (list, text) = room.split_at_mut(size.entries + 1);
-            // SAFETY: Words are bytes.
-            let text = unsafe { slice::from_raw_parts_mut(text.as_mut_ptr().cast(), size.bytes) };
-            let writer =
-                &mut Writer { list: &mut list[..size.entries], text, entries: 0, bytes: 0 };
-            environment::rewrite(old.clone(), plan, writer);
-            go(list.as_ptr().cast())
-        })
-    }
-
-    /// The launcher, if it can be started from here, and is not the program that we are in.
-    pub(super) fn usable_launcher(&self) -> Option<&CStr> {
-        let identity = |path: &CStr| stat(path).ok().map(|it| (it.st_dev, it.st_ino));
-        let launcher = self.launcher.as_deref().filter(|it| is_runnable(it))?;
-        let is_other = identity(launcher)? != identity(c"/proc/self/exe")?;
-        (is_other && Reception::of(launcher) == Reception::Loads).then_some(launcher)
-    }
-
-    /// Calls `go` to start the program at `file`, which `start` names.
-    ///
-    /// One that may use a transport, and that we cannot enter, is started through the launcher,
-    /// which tells the user so. So is Apptainer.
-    ///
-    /// # Safety
-    ///
-    /// `start` must be valid.
-    unsafe fn start(
-        &self,
-        start: Start,
-        file: &CStr,
-        may_detour: bool,
-        go: impl FnOnce(Start) -> c_int,
-    ) -> c_int {
-        let (takes_us, launcher) = keeping_errno(|| {
-            let reception = Reception::of(file);
-            // After `chroot`, we may be out of reach.
-            let is_within_reach = || access(&*self.preload, AccessFlags::R_OK).is_ok();
-            let is_of_note = may_detour
-                && (reception != Reception::Loads && is_runnable(file))
-                && (reception == Reception::PassesOn || program::may_use_a_transport(file));
-            let takes_us = reception.is_harmless() && is_within_reach();
-            (takes_us, is_of_note.then(|| self.usable_launcher()).flatten())
-        });
-        let go = |envp| {
-            let Some(launcher) = launcher else { return go(Start { envp, ..start }) };
-            let ours = [launcher, c"run", c"--followed", c"--", file].map(CStr::to_bytes);
-            // SAFETY: Our caller promises that.
-            let arguments = ours.into_iter().chain(unsafe { strings(start.argv) });
-            with_room(arguments.clone().count() + 1, |argv| {
-                argv.iter_mut().zip(arguments).for_each(|(to, from)| *to = from.as_ptr().addr());
-                go(Start { path: launcher.as_ptr(), argv: argv.as_ptr().cast(), envp })
-            })
-        };
-        // SAFETY: Our caller promises that.
-        unsafe { self.with_environment(start.envp, takes_us, go) }
-    }
-}
-
-fn is_runnable(path: &CStr) -> bool {
-    let is_a_file = || stat(path).is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFREG);
-    access(path, AccessFlags::X_OK).is_ok() && is_a_file()
-}
-
-/// Writes `pieces` into `room`, as one string.
-fn join<'a>(room: &'a mut [u8], pieces: &[&[u8]]) -> Option<&'a CStr> {
-    let bytes = pieces.iter().copied().flatten().chain(&[0]);
-    room.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
-    CStr::from_bytes_until_nul(room).ok()
-}
-
-/// The file that `execvp` would start.
-fn search<'a>(name: &'a CStr, room: &'a mut [u8]) -> Option<&'a CStr> {
-    if name.to_bytes().contains(&b'/') {
-        return Some(name);
-    }
-    let folders =
-        // SAFETY: libc is about to read it too.
-        environment::find(unsafe { strings(environ()) }, b"PATH").unwrap_or(b"/bin:/usr/bin");
-    folders.split(|&byte| byte == b':').find(|&folder| {
-        let folder = if folder.is_empty() { b"." } else { folder };
-        join(room, &[folder, b"/", name.to_bytes()]).is_some_and(is_runnable)
-    })?;
-    CStr::from_bytes_until_nul(room).ok()
-}
-
-/// # Safety
-///
-/// `start` must be valid.
-unsafe fn follow(start: Start, searches: bool, go: impl FnOnce(Start) -> c_int) -> c_int {
-    let Some(job) = JOB.get().filter(|_| !start.path.is_null()) else { return go(start) };
-    // SAFETY: Our caller promises that.
-    let (name, mut room) = (unsafe { CStr::from_ptr(start.path) }, [0; 1024]);
-    let file = if searches { keeping_errno(|| search(name, &mut room)) } else { None };
-    // SAFETY: As above.
-    unsafe { job.start(start, file.unwrap_or(name), true, go) }
-}
-
-/// The same, for the file `path` in the folder `fd`, or for that descriptor's own file.
+/// Calls `go` to start the program. It gets `None` if the program must not start.
 ///
 /// # Safety
 ///
 /// `start` must be valid.
-unsafe fn follow_at(fd: c_int, start: Start, go: impl FnOnce(Strings) -> c_int) -> c_int {
-    use std::io::Write;
-    let Some(job) = JOB.get().filter(|_| !start.path.is_null()) else { return go(start.envp) };
+unsafe fn follow(
+    start: Start,
+    lookup: Lookup,
+    may_detour: bool,
+    go: &dyn Fn(Option<Start>) -> c_int,
+) -> c_int {
+    let Some(job) = Job::get().filter(|_| !start.path.is_null()) else { return go(Some(start)) };
     // SAFETY: Our caller promises that.
-    let (name, mut room) = (unsafe { CStr::from_ptr(start.path) }, [0; 1024]);
-    let mut rest = &mut room[..1023];
-    if fd != libc::AT_FDCWD && !name.to_bytes().starts_with(b"/") {
-        let _ = write!(rest, "/proc/self/fd/{fd}{}", if name.is_empty() { "" } else { "/" });
+    unsafe {
+        if !job.must_examine(CStr::from_ptr(start.path), lookup) && job.is_intact(start.envp) {
+            return go(Some(start));
+        }
+        with_scratch(start, &|room| job.plan(start, lookup, may_detour, room), go)
     }
-    let _ = rest.write_all(name.to_bytes());
-    let file = CStr::from_bytes_until_nul(&room).unwrap_or_default();
-    // SAFETY: As above.
-    unsafe { job.start(start, file, false, |start| go(start.envp)) }
 }
 
-fn unsupported() -> c_int {
-    nix::errno::Errno::ENOSYS.set();
-    -1
+/// The same for an `exec`, which `real` makes, or lacks if it returns `None`.
+///
+/// # Safety
+///
+/// `start` must be valid.
+unsafe fn exec(start: Start, lookup: Lookup, real: impl Fn(Start) -> Option<c_int>) -> c_int {
+    let go = |start: Option<Start>| {
+        // SAFETY: It has no preconditions.
+        let start = start.unwrap_or_else(|| unsafe { libc::_exit(REFUSED.into()) });
+        real(start).unwrap_or_else(|| (Errno::ENOSYS.set(), -1).1)
+    };
+    // SAFETY: Our caller promises that.
+    unsafe { follow(start, lookup, !matches!(lookup, Lookup::At(_)), &go) }
+}
+
+fn lookup(searches: bool) -> Lookup {
+    if searches {
+        Lookup::Search
+    } else {
+        Lookup::Plain
+    }
 }
 
 /// The body of `execve` and `execvpe`.
@@ -278,9 +150,13 @@ unsafe extern "C" fn ummunotify_rs_execve(
     envp: Strings,
     searches: bool,
 ) -> c_int {
-    let Some(real) = if searches { &EXECVPE } else { &EXECVE }.get() else { return unsupported() };
+    let real = if searches { &EXECVPE } else { &EXECVE };
     // SAFETY: We pass on what our caller gave us, or our own valid lists.
-    unsafe { follow(Start { path, argv, envp }, searches, |it| real(it.path, it.argv, it.envp)) }
+    unsafe {
+        exec(Start { path, argv, envp }, lookup(searches), |it| {
+            Some(real.get()?(it.path, it.argv, it.envp))
+        })
+    }
 }
 
 /// The body of `execv` and `execvp`.
@@ -294,13 +170,14 @@ unsafe extern "C" fn ummunotify_rs_execv(
     argv: Strings,
     searches: bool,
 ) -> c_int {
-    let reals = if searches { (&EXECVP, &EXECVPE) } else { (&EXECV, &EXECVE) };
-    let (Some(plain), Some(with)) = (reals.0.get(), reals.1.get()) else { return unsupported() };
+    let (plain, with) = if searches { (&EXECVP, &EXECVPE) } else { (&EXECV, &EXECVE) };
     // SAFETY: We pass on what our caller gave us, or our own valid lists.
     unsafe {
-        follow(Start { path, argv, envp: environ() }, searches, |it| match it.envp == environ() {
-            true => plain(it.path, it.argv),
-            false => with(it.path, it.argv, it.envp),
+        exec(Start { path, argv, envp: environ() }, lookup(searches), |it| {
+            match it.envp == environ() {
+                true => Some(plain.get()?(it.path, it.argv)),
+                false => Some(with.get()?(it.path, it.argv, it.envp)),
+            }
         })
     }
 }
@@ -310,9 +187,9 @@ unsafe extern "C" fn ummunotify_rs_execv(
 /// As for libc's.
 #[no_mangle]
 unsafe extern "C" fn ummunotify_rs_fexecve(fd: c_int, argv: Strings, envp: Strings) -> c_int {
-    let Some(real) = FEXECVE.get() else { return unsupported() };
+    let start = Start { path: c"".as_ptr(), argv, envp };
     // SAFETY: We pass on what our caller gave us, or our own valid list.
-    unsafe { follow_at(fd, Start { path: c"".as_ptr(), argv, envp }, |envp| real(fd, argv, envp)) }
+    unsafe { exec(start, Lookup::At(fd), |it| Some(FEXECVE.get()?(fd, argv, it.envp))) }
 }
 
 /// # Safety
@@ -326,9 +203,12 @@ unsafe extern "C" fn ummunotify_rs_execveat(
     envp: Strings,
     flags: c_int,
 ) -> c_int {
-    let Some(real) = EXECVEAT.get() else { return unsupported() };
     // SAFETY: We pass on what our caller gave us, or our own valid list.
-    unsafe { follow_at(fd, Start { path, argv, envp }, |envp| real(fd, path, argv, envp, flags)) }
+    unsafe {
+        exec(Start { path, argv, envp }, Lookup::At(fd), |it| {
+            Some(EXECVEAT.get()?(fd, path, argv, it.envp, flags))
+        })
+    }
 }
 
 /// The body of `posix_spawn` and `posix_spawnp`.
@@ -349,8 +229,10 @@ unsafe extern "C" fn ummunotify_rs_posix_spawn(
     let Some(real) = if searches { &SPAWNP } else { &SPAWN }.get() else { return libc::ENOSYS };
     // SAFETY: We pass on what our caller gave us, or our own valid lists.
     unsafe {
-        follow(Start { path, argv, envp }, searches, |it| {
-            real(pid, it.path, actions, attributes, it.argv, it.envp)
+        // The actions may change the folder in which a relative path is looked up.
+        let may_detour = actions == 0 || path.is_null() || *path == b'/' as c_char || searches;
+        follow(Start { path, argv, envp }, lookup(searches), may_detour, &|it| {
+            it.map_or(libc::EPERM, |it| real(pid, it.path, actions, attributes, it.argv, it.envp))
         })
     }
 }
@@ -363,21 +245,35 @@ unsafe extern "C" fn ummunotify_rs_posix_spawn(
 /// `command` must be null, or a string.
 #[no_mangle]
 unsafe extern "C" fn ummunotify_rs_shell_command(command: *const c_char) -> *mut c_char {
-    let launched = crate::host::politely(|| {
-        let job = JOB.get().filter(|_| !command.is_null())?;
-        // SAFETY: libc is about to read both.
-        let (is_spoilt, command) = unsafe {
-            (
-                job.with_environment(environ(), true, |envp| envp != environ()),
-                CStr::from_ptr(command),
-            )
-        };
-        let launcher = is_spoilt.then(|| job.usable_launcher())??;
-        let (ours, shell) =
-            (job.arguments(), [c"--followed", c"--", c"/bin/sh", c"sh", c"-c", command]);
-        let words = [c"exec", launcher].into_iter().chain(ours.iter().map(|it| &**it)).chain(shell);
+    // SAFETY: libc is about to read the environment too.
+    let is_spoilt = |job: &Job| !unsafe { job.is_intact(environ()) };
+    let Some(job) = Job::get().filter(|job| !command.is_null() && is_spoilt(job)) else {
+        return ptr::null_mut();
+    };
+    // SAFETY: Our caller promises that it is a string.
+    let command = unsafe { CStr::from_ptr(command) };
+    let launched = preserving_thread_state(|| {
+        let shell = [c"--followed", c"--", c"/bin/sh", c"sh", c"-c", command];
+        let words =
+            [c"exec", job.usable_launcher()?].into_iter().chain(job.arguments()).chain(shell);
         CString::new(shlex::bytes::try_join(words.map(CStr::to_bytes)).ok()?).ok()
     });
     // SAFETY: It is a string.
     launched.map_or(ptr::null_mut(), |command| unsafe { libc::strdup(command.as_ptr()) })
+}
+
+/// Hears that the process may have another root now. If the preload is not there, it leaves the process's
+/// own environment too, or the loader would complain in the shell of each `system`.
+#[no_mangle]
+extern "C" fn ummunotify_rs_files_have_changed() {
+    HAS_NEW_FILES.store(true, Relaxed);
+    if Job::get().is_some_and(|job| keeping_errno(|| job.reachable_preload().is_none())) {
+        preserving_thread_state(|| {
+            let name = OsStr::from_bytes(PRELOADS);
+            let old = std::env::var_os(name).unwrap_or_default();
+            let others =
+                environment::paths(old.as_bytes()).filter(|it| !environment::is_a_preload(it));
+            std::env::set_var(name, OsStr::from_bytes(&Vec::from_iter(others).join(&b':')));
+        });
+    }
 }

@@ -1,10 +1,10 @@
 //! Stands in front of `MPI_Comm_spawn`, whose workers `mpirun` starts, and not this process.
 //!
-//! Each command becomes the launcher's. MPI's handles are pointers in Open MPI and integers in
-//! MPICH, and either is passed as one word.
+//! Each command becomes the launcher's. MPI's handles differ between libraries, so we pass them only to
+//! the library that the call is for. Each fits in one word.
 
-use super::{strings, Job, Strings, JOB};
-use crate::host::{politely, uncancelled, Caller, Scope};
+use super::{strings, Job, Strings};
+use crate::host::{is_active, preserving_thread_state, uncancelled, Caller, Object, Scope, Symbol};
 use std::{
     ffi::{c_char, c_int, CStr, CString},
     ptr, slice,
@@ -14,36 +14,59 @@ type Word = usize;
 
 const ERR_OTHER: c_int = 15;
 
-/// The MPI library that a caller uses.
-struct Mpi(Scope);
+/// The MPI library, or the layer over one, that a call is for.
+struct Mpi {
+    scope: Scope,
+    real: Symbol,
+    library: Object,
+}
 
 impl Mpi {
-    /// Only the root's commands are valid.
+    /// # Safety
+    ///
+    /// `name` must be a string.
+    unsafe fn of(name: *const c_char, caller: Caller) -> Option<Self> {
+        // SAFETY: Our caller promises that.
+        let (scope, name) = (Scope::of(caller), unsafe { CStr::from_ptr(name) });
+        let real = scope.real(name, None)?;
+        Some(Self { library: Object::holding(real.address())?, scope, real })
+    }
+
+    /// Only the root's commands are valid. A tool that lacks this function passes the call on to us again.
     fn is_root(&self, root: c_int, communicator: Word) -> bool {
-        let Some(function) = self.0.any(c"PMPI_Comm_rank") else { return false };
+        let Some(function) = self.library.own_symbol(c"PMPI_Comm_rank") else { return false };
         type Rank = unsafe extern "C" fn(Word, *mut c_int) -> c_int;
         let mut rank = -1;
         // SAFETY: That is its type, and the communicator is our caller's.
         unsafe { function.cast::<Rank>()(communicator, &mut rank) == 0 && rank == root }
     }
 
-    /// `MPI_INFO_NULL`, and the size of a handle.
-    fn null_info(&self) -> (Word, usize) {
-        let spawn = self.0.any(c"PMPI_Comm_rank").and_then(|it| Scope::of(it.address()).object);
-        match self.0.any(c"ompi_mpi_info_null") {
-            // The ABI of MPI 5.
-            _ if spawn.is_some_and(|library| library.is_called("libmpi_abi")) => (0x130, 8),
-            Some(null) => (null.address(), 8),
-            None => (0x1c00_0000, 4),
+    /// `MPI_INFO_NULL` and the size of a handle, if we know this library's.
+    fn null_info(&self) -> Option<(Word, usize)> {
+        let has = |name| self.library.own_symbol(name).is_some();
+        if self.library.is_called("libmpi_abi") {
+            Some((0x130, 8))
+        } else if has(c"ompi_mpi_info_null") {
+            // The program may have its own copy of that.
+            Some((self.scope.any(c"ompi_mpi_info_null")?.address(), 8))
+        } else {
+            has(c"MPIR_Dup_fn").then_some((0x1c00_0000, 4))
         }
     }
 
-    /// The folders in which the key `path` of `info` has MPI look for the command.
-    fn folders(&self, info: Word) -> Option<CString> {
+    /// The folders in which the key `path` of one of `infos` has MPI look for the command.
+    ///
+    /// # Safety
+    ///
+    /// `infos` must be an array of handles that has the position `at`.
+    unsafe fn folders(&self, infos: *const u8, at: usize) -> Option<CString> {
         type Get = unsafe extern "C" fn(Word, *const c_char, c_int, *mut u8, *mut c_int) -> c_int;
-        let ((null, size), mut text, mut is_set) = (self.null_info(), [0; 4096], 0);
-        let is_null = info.to_ne_bytes()[..size] == null.to_ne_bytes()[..size];
-        let function = self.0.any(c"PMPI_Info_get").filter(|_| !is_null)?;
+        let ((null, size), mut info, mut text, mut is_set) =
+            (self.null_info()?, [0; 8], vec![0; 4096], 0);
+        // SAFETY: Our caller promises that.
+        info[..size].copy_from_slice(unsafe { slice::from_raw_parts(infos.add(at * size), size) });
+        let info = Some(Word::from_ne_bytes(info)).filter(|info| *info != null)?;
+        let function = self.library.own_symbol(c"PMPI_Info_get")?;
         // SAFETY: That is its type, and there is room for the value and its NUL.
         unsafe {
             function.cast::<Get>()(info, c"path".as_ptr(), 4095, text.as_mut_ptr(), &mut is_set)
@@ -63,13 +86,13 @@ impl Launch {
     ///
     /// `command` and `argv` must be as `MPI_Comm_spawn` takes them at its root.
     unsafe fn new(
-        job: &Job,
+        job: Job,
         folders: Option<CString>,
         command: *const c_char,
         argv: Strings,
     ) -> Self {
         let folders = folders.unwrap_or_default();
-        let mut words = job.arguments();
+        let mut words = Vec::from_iter(job.arguments().map(CString::from));
         words.extend(CString::new([b"--spawned=", folders.to_bytes()].concat()));
         words.push(c"--".into());
         let ours = words.iter().map(|word| word.as_ptr()).chain([command]);
@@ -90,8 +113,8 @@ unsafe fn launcher(
     root: c_int,
     communicator: Word,
     command: impl FnOnce() -> *const c_char,
-) -> Option<(&'static Job, &'static CStr)> {
-    let job = JOB.get().filter(|_| crate::host::is_active() && mpi.is_root(root, communicator))?;
+) -> Option<(Job, &'static CStr)> {
+    let job = Job::get().filter(|_| is_active() && mpi.is_root(root, communicator))?;
     let (launcher, command) = (job.usable_launcher()?, command());
     // SAFETY: Our caller promises that it is a string.
     (!command.is_null() && unsafe { CStr::from_ptr(command) } != launcher)
@@ -121,18 +144,20 @@ unsafe extern "C" fn ummunotify_rs_spawn(
         unsafe extern "C" fn(*const c_char, Strings, c_int, Word, c_int, Word, Word, Word) -> c_int;
     // SAFETY: That is its type. We pass on what our caller gave us, or the launcher in front of it.
     unsafe {
-        let mpi = politely(|| Mpi(Scope::of(caller)));
-        let Some(real) = politely(|| mpi.0.real(CStr::from_ptr(name), None)) else {
+        let Some(mpi) = preserving_thread_state(|| Mpi::of(name, caller)) else {
             return ERR_OTHER;
         };
-        let launch = politely(|| {
+        let launch = preserving_thread_state(|| {
             let (job, launcher) = launcher(&mpi, root, communicator, || command)?;
-            Some((launcher, Launch::new(job, mpi.folders(info), command, argv)))
+            Some((
+                launcher,
+                Launch::new(job, mpi.folders((&raw const info).cast(), 0), command, argv),
+            ))
         });
         let (command, argv) =
             launch.as_ref().map_or((command, argv), |it| (it.0.as_ptr(), it.1.argv.as_ptr()));
         uncancelled(|| {
-            real.cast::<Spawn>()(command, argv, count, info, root, communicator, out, errors)
+            mpi.real.cast::<Spawn>()(command, argv, count, info, root, communicator, out, errors)
         })
     }
 }
@@ -171,20 +196,16 @@ unsafe extern "C" fn ummunotify_rs_spawn_multiple(
     // SAFETY: That is its type. We pass on what our caller gave us, or the launcher in front of it.
     // At the root, each array has `count` elements, and only that of the arguments may be null.
     unsafe {
-        let mpi = politely(|| Mpi(Scope::of(caller)));
-        let Some(real) = politely(|| mpi.0.real(CStr::from_ptr(name), None)) else {
+        let Some(mpi) = preserving_thread_state(|| Mpi::of(name, caller)) else {
             return ERR_OTHER;
         };
-        let launches = politely(|| {
+        let launches = preserving_thread_state(|| {
             let is_whole = count > 0 && !commands.is_null() && !infos.is_null();
             let first = || if is_whole { *commands } else { ptr::null() };
-            let ((job, launcher), size) =
-                (launcher(&mpi, root, communicator, first)?, mpi.null_info().1);
+            let (job, launcher) = launcher(&mpi, root, communicator, first)?;
             let launches = Vec::from_iter((0..count as usize).map(|at| {
-                let mut info = [0; size_of::<Word>()];
-                info[..size].copy_from_slice(slice::from_raw_parts(infos.add(at * size), size));
                 let argv = if argvs.is_null() { ptr::null() } else { *argvs.add(at) };
-                Launch::new(job, mpi.folders(Word::from_ne_bytes(info)), *commands.add(at), argv)
+                Launch::new(job, mpi.folders(infos, at), *commands.add(at), argv)
             }));
             let argvs = Vec::from_iter(launches.iter().map(|launch| launch.argv.as_ptr()));
             Some((vec![launcher.as_ptr(); launches.len()], argvs, launches))
@@ -192,7 +213,7 @@ unsafe extern "C" fn ummunotify_rs_spawn_multiple(
         let (commands, argvs) =
             launches.as_ref().map_or((commands, argvs), |it| (it.0.as_ptr(), it.1.as_ptr()));
         uncancelled(|| {
-            real.cast::<Spawn>()(
+            mpi.real.cast::<Spawn>()(
                 count,
                 commands,
                 argvs,

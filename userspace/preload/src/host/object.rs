@@ -1,6 +1,6 @@
 //! The program and its libraries, as they are mapped.
 
-use super::{Handle, Symbol};
+use super::{dynamic::Dynamic, holding_off_forks, Handle, Symbol};
 use elf::{
     endian::NativeEndian,
     file::Class,
@@ -10,12 +10,13 @@ use std::{
     ffi::{c_int, c_void, CStr, CString, OsStr},
     ops::Range,
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     slice,
 };
+use ummunotify_launch::program::file_name;
 
 /// The program, or one shared library.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Object {
     /// The name that the loader knows it by, which is empty for the program.
     name: CString,
@@ -25,80 +26,138 @@ pub(crate) struct Object {
     pub(crate) base: usize,
 }
 
-/// Calls `visit` for each loaded object. None can be unloaded meanwhile.
-pub(super) fn each(mut visit: &mut dyn FnMut(&libc::dl_phdr_info, &[libc::Elf64_Phdr])) {
+/// An object that cannot be unloaded for the moment.
+pub(super) struct Loaded<'a> {
+    info: &'a libc::dl_phdr_info,
+    headers: &'a [libc::Elf64_Phdr],
+}
+
+/// Calls `visit` for each loaded object, in order.
+pub(super) fn each(mut visit: &mut dyn FnMut(&Loaded<'_>)) {
     unsafe extern "C" fn call(
         info: *mut libc::dl_phdr_info,
         _: usize,
         visit: *mut c_void,
     ) -> c_int {
-        type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info, &[libc::Elf64_Phdr]);
         // SAFETY: The loader lends us a description with that many headers, and our own pointer.
         unsafe {
-            let headers = slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
-            (*visit.cast::<Visit<'_>>())(&*info, headers);
+            let info = &*info;
+            let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            (*visit.cast::<&mut dyn FnMut(&Loaded<'_>)>())(&Loaded { info, headers });
         }
         0
     }
     // SAFETY: `call` takes the pointer for what it is.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
+    holding_off_forks(|| unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) });
 }
 
-fn segments<'a>(
-    info: &'a libc::dl_phdr_info,
-    headers: &'a [libc::Elf64_Phdr],
-) -> impl Iterator<Item = (Range<usize>, u32)> + 'a {
-    let at = |offset: u64| info.dlpi_addr.wrapping_add(offset) as usize;
-    let loaded = headers.iter().filter(|header| header.p_type == libc::PT_LOAD);
-    loaded.map(move |it| (at(it.p_vaddr)..at(it.p_vaddr + it.p_memsz), it.p_flags))
+/// How many objects have been unloaded so far.
+pub(crate) fn unloads() -> u64 {
+    unsafe extern "C" fn note(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        count: *mut c_void,
+    ) -> c_int {
+        // SAFETY: It is the pointer from below.
+        unsafe { *count.cast() = (*info).dlpi_subs };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: `note` takes the pointer for what it is.
+    holding_off_forks(|| unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut count).cast()) });
+    count
 }
 
-pub(super) fn span(info: &libc::dl_phdr_info, headers: &[libc::Elf64_Phdr]) -> Range<usize> {
-    let ranges = segments(info, headers).map(|(range, _)| range);
-    ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+impl Loaded<'_> {
+    /// The addresses and the header of each segment of that kind.
+    fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &libc::Elf64_Phdr)> {
+        let at = |offset: u64| self.info.dlpi_addr.wrapping_add(offset) as usize;
+        let headers = self.headers.iter().filter(move |header| header.p_type == kind);
+        headers.map(move |it| (at(it.p_vaddr)..at(it.p_vaddr + it.p_memsz), it))
+    }
+
+    fn span(&self) -> Range<usize> {
+        let ranges = self.segments(libc::PT_LOAD).map(|(range, _)| range);
+        ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+    }
+
+    pub(super) fn object(&self) -> Object {
+        // SAFETY: The loader gives each object a name.
+        let name = unsafe { CStr::from_ptr(self.info.dlpi_name) }.into();
+        Object { name, span: self.span(), base: self.info.dlpi_addr as usize }
+    }
+
+    pub(super) fn dynamic(&self) -> Option<Dynamic<'_>> {
+        let (section, _) = self.segments(libc::PT_DYNAMIC).next()?;
+        // SAFETY: The object is loaded, and this is where its dynamic section is mapped.
+        Some(unsafe { Dynamic::new(self.info.dlpi_addr as usize, section.start) })
+    }
+}
+
+/// What `read` gives for the object that holds `address`.
+fn with_object<T>(address: usize, read: impl Fn(&Loaded<'_>) -> Option<T>) -> Option<T> {
+    let mut found = None;
+    each(&mut |loaded| {
+        if loaded.span().contains(&address) {
+            found = read(loaded);
+        }
+    });
+    found
+}
+
+fn our_address() -> usize {
+    each as *const () as usize
 }
 
 impl Object {
-    pub(super) fn new(info: &libc::dl_phdr_info, headers: &[libc::Elf64_Phdr]) -> Self {
-        // SAFETY: The loader gives each object a name.
-        let name = unsafe { CStr::from_ptr(info.dlpi_name) }.into();
-        Self { name, span: span(info, headers), base: info.dlpi_addr as usize }
-    }
-
     pub(crate) fn all() -> Vec<Self> {
         let mut all = Vec::new();
-        each(&mut |info, headers| all.push(Self::new(info, headers)));
+        each(&mut |loaded| all.push(loaded.object()));
         all
     }
 
     pub(crate) fn holding(address: usize) -> Option<Self> {
-        let mut found = None;
-        each(&mut |info, headers| {
-            if span(info, headers).contains(&address) {
-                found = Some(Self::new(info, headers));
-            }
+        with_object(address, |loaded| Some(loaded.object()))
+    }
+
+    /// The rest of the segment that holds `address`, if that has all of `flags`.
+    pub(crate) fn segment_from(address: usize, flags: u32) -> Option<Range<usize>> {
+        with_object(address, |loaded| {
+            let mut segments = loaded.segments(libc::PT_LOAD);
+            let (range, header) = segments.find(|(range, _)| range.contains(&address))?;
+            (header.p_flags & flags == flags).then_some(address..range.end)
+        })
+    }
+
+    /// Each object's own symbol `name`, in the loader's order, and whether that object comes after us.
+    pub(crate) fn definitions(name: &CStr, version: Option<&CStr>) -> Vec<(Symbol, bool)> {
+        let (mut found, mut is_behind_us) = (Vec::new(), false);
+        each(&mut |loaded| {
+            let symbol = loaded.dynamic().and_then(|it| Symbol::at(it.find(name, version)?));
+            found.extend(symbol.map(|symbol| (symbol, is_behind_us)));
+            is_behind_us |= loaded.span().contains(&our_address());
         });
         found
     }
 
-    /// Whether any object's path holds one of `parts`. It copies nothing.
-    pub(crate) fn any_mentions(parts: &[&str]) -> bool {
-        let mut found = false;
-        each(&mut |info, _| {
-            // SAFETY: The loader gives each object a name.
-            let name = unsafe { CStr::from_ptr(info.dlpi_name) }.to_bytes();
-            let holds = |part: &&str| name.windows(part.len()).any(|it| it == part.as_bytes());
-            found |= parts.iter().any(holds);
-        });
-        found
+    /// Whether `address` is in a function that has one of these names.
+    pub(crate) fn is_in_one_of(address: usize, names: &[&CStr]) -> bool {
+        let find = |loaded: &Loaded<'_>| {
+            let dynamic = loaded.dynamic()?;
+            names
+                .iter()
+                .filter_map(|name| dynamic.extent(name, None))
+                .find(|it| it.contains(&address))
+        };
+        with_object(address, find).is_some()
     }
 
     pub(crate) fn ours() -> Option<Self> {
-        Self::holding(each as *const () as usize)
+        Self::holding(our_address())
     }
 
     pub(crate) fn is_ours(&self) -> bool {
-        self.span.contains(&(each as *const () as usize))
+        self.span.contains(&our_address())
     }
 
     /// Whether it was loaded after us, and so comes after us in every search for a symbol.
@@ -108,65 +167,64 @@ impl Object {
 
     /// Whether its code or its constants hold `text`.
     pub(crate) fn holds(&self, text: &str) -> bool {
-        let mut found = false;
-        each(&mut |info, headers| {
-            let is_constant = |flags: u32| flags & (libc::PF_R | libc::PF_W) == libc::PF_R;
-            found |= span(info, headers) == self.span
-                && segments(info, headers).filter(|it| is_constant(it.1)).any(|(range, _)| {
-                    // SAFETY: The segment is mapped, and readable, and nobody writes to it.
-                    let bytes = unsafe { slice::from_raw_parts(range.start as _, range.len()) };
-                    memchr::memmem::find(bytes, text.as_bytes()).is_some()
-                });
-        });
-        found
+        let search = |loaded: &Loaded<'_>| {
+            let segments = loaded.segments(libc::PT_LOAD);
+            let mut constants =
+                segments.filter(|it| it.1.p_flags & (libc::PF_R | libc::PF_W) == libc::PF_R);
+            constants.find_map(|(range, _)| {
+                // SAFETY: The segment is mapped, and readable, and nobody writes to it.
+                let bytes = unsafe { slice::from_raw_parts(range.start as _, range.len()) };
+                memchr::memmem::find(bytes, text.as_bytes())
+            })
+        };
+        with_object(self.span.start, search).is_some()
     }
 
     /// In hexadecimal, if it has one.
     pub(crate) fn build_id(&self) -> Option<String> {
-        let mut found = None;
-        each(&mut |info, headers| {
-            let notes = headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
-            for header in notes.filter(|_| span(info, headers) == self.span) {
-                let start = self.base.wrapping_add(header.p_vaddr as usize);
+        with_object(self.span.start, |loaded| {
+            loaded.segments(libc::PT_NOTE).find_map(|(range, header)| {
                 // SAFETY: The notes are within a segment that is mapped, and that nobody writes to.
-                let bytes = unsafe { slice::from_raw_parts(start as _, header.p_memsz as usize) };
-                let all = NoteIterator::new(NativeEndian, Class::ELF64, header.p_align as _, bytes);
-                for note in all {
+                let bytes = unsafe { slice::from_raw_parts(range.start as _, range.len()) };
+                let mut notes =
+                    NoteIterator::new(NativeEndian, Class::ELF64, header.p_align as _, bytes);
+                notes.find_map(|note| {
                     if let Note::GnuBuildId(id) = note {
-                        found = Some(hex::encode(id.0));
+                        Some(hex::encode(id.0))
+                    } else {
+                        None
                     }
-                }
-            }
-        });
-        found
+                })
+            })
+        })
+    }
+
+    /// Looks only in the object itself, and does not wait for the loader.
+    pub(crate) fn own_symbol(&self, name: &CStr) -> Option<Symbol> {
+        with_object(self.span.start, |loaded| Symbol::at(loaded.dynamic()?.find(name, None)?))
     }
 
     /// Looks in it, and then in what it needs. It stays loaded from now on.
     pub(crate) fn symbol(&self, name: &CStr) -> Option<Symbol> {
-        self.open()?.symbol(name)
+        self.own_symbol(name)
+            .inspect(|_| self.keep_loaded())
+            .or_else(|| Handle::of(self)?.symbol(name))
     }
 
-    /// Whether it, or what it needs, has that version of a symbol.
-    pub(crate) fn has_version(&self, name: &CStr, version: &CStr) -> bool {
-        self.open().is_some_and(|handle| handle.versioned(name, version).is_some())
+    /// Only the first call for an object waits for the loader.
+    pub(crate) fn keep_loaded(&self) {
+        static KEPT: boxcar::Vec<usize> = boxcar::Vec::new();
+        if KEPT.iter().all(|(_, kept)| *kept != self.span.start) && Handle::of(self).is_some() {
+            KEPT.push(self.span.start);
+        }
     }
 
     pub(crate) fn is_the_program(&self) -> bool {
         self.name.is_empty()
     }
 
-    /// Whether it has a symbol of that name itself.
-    pub(crate) fn defines(&self, name: &CStr) -> bool {
-        self.symbol(name).is_some_and(|symbol| self.span.contains(&symbol.address()))
-    }
-
     pub(crate) fn name(&self) -> &CStr {
         &self.name
-    }
-
-    /// Keeps it loaded from now on.
-    pub(crate) fn open(&self) -> Option<Handle> {
-        Handle::open(&self.name, false)
     }
 
     pub(crate) fn path(&self) -> PathBuf {
@@ -178,7 +236,6 @@ impl Object {
 
     /// Whether its file's name starts with `prefix`. A Python wheel adds a hash to that name.
     pub(crate) fn is_called(&self, prefix: &str) -> bool {
-        let name = Path::new(OsStr::from_bytes(self.name.to_bytes())).file_name();
-        name.is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+        file_name(&self.name).starts_with(prefix.as_bytes())
     }
 }

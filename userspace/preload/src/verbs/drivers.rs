@@ -1,13 +1,14 @@
 //! Sees each pin and each release where no caller can pass us by: at the private functions of libibverbs
 //! through which every driver goes. `entry.c` calls us once one of them has succeeded.
 
-use super::{ffi::*, pinners, posts, Pinning, PINNING};
+use super::{ffi::*, is_for_a_tracker, pinners, posts, Pinning, PINNING};
 use crate::{
-    host::{is_active, politely, Caller, PerCaller, Scope},
-    watch::{self, Owner, OwnerKind, Registration, Watcher},
+    diagnose,
+    host::{is_active, preserving_thread_state, Caller, Object, PerCaller, Scope},
+    pins::{Owner, OwnerKind, Registration, Watcher},
 };
 use std::ffi::{c_int, c_uint, CStr};
-use ummunotify_stacks::verdict;
+use ummunotify_report::verdict;
 
 /// The releases of the private interface whose arguments we know: rdma-core 25 to 65.
 const KNOWN_RELEASES: [&CStr; 7] = [
@@ -35,10 +36,12 @@ enum Call {
 fn is_known(driver: Caller) -> bool {
     static DRIVERS: PerCaller<bool> = PerCaller::new();
     *DRIVERS.get(driver, |scope: &Scope| {
-        let has = |release: &&CStr| {
-            scope.object.as_ref().is_some_and(|it| it.has_version(c"ibv_cmd_reg_mr", release))
-        };
-        KNOWN_RELEASES.iter().any(has)
+        const NAME: &CStr = c"ibv_cmd_reg_mr";
+        let real = scope.real(NAME, None);
+        KNOWN_RELEASES
+            .iter()
+            .flat_map(|release| Object::definitions(NAME, Some(release)))
+            .any(|it| Some(it.0) == real)
     })
 }
 
@@ -51,29 +54,36 @@ unsafe extern "C" fn ummunotify_rs_driver_called(
     arguments: &[usize; 7],
     driver: Caller,
 ) {
-    let pins = !matches!(call, Call::Deregister);
-    let pinning = match PINNING.get() {
-        Pinning::Unseen if pins && watch::is_for_a_guard(false) => Pinning::ForACache,
-        pinning => pinning,
-    };
-    let is_ours_to_check = pins && !matches!(pinning, Pinning::ForACache | Pinning::Checked);
-    if !is_ours_to_check && Watcher::checking().is_none() {
+    let (pins, pinning) = (!matches!(call, Call::Deregister), PINNING.get());
+    let is_ours_to_record = pins && !matches!(pinning, Pinning::ForACache | Pinning::Recorded);
+    if !is_ours_to_record && Watcher::get().is_none_or(|it| pins && !it.summary.has_had_suspects())
+    {
         return;
     }
-    politely(|| {
-        let owner = match pinning {
-            _ if !is_ours_to_check || !is_active() => None,
-            Pinning::ToCheck(owner) => Some(owner),
-            _ => pinners::meet_behind_a_driver(driver),
-        };
-        if !is_known(driver) {
-            return owner.into_iter().for_each(report_unchecked);
-        }
-        if matches!(pinning, Pinning::ToCheck(_)) {
-            PINNING.set(Pinning::Checked);
-        }
+    preserving_thread_state(|| {
         // SAFETY: It is a release whose arguments we know.
-        unsafe { follow(call, arguments, owner) };
+        let decoded = is_known(driver).then(|| unsafe { decode(call, arguments) });
+        let access = match decoded {
+            Some((_, Some(Pinned::Pages { access, .. }), _)) => access,
+            _ => 0,
+        };
+        let purpose = match pinning {
+            _ if !is_ours_to_record || !is_active() => Pinning::ForACache,
+            Pinning::Unseen if is_for_a_tracker(access) => Pinning::ForACache,
+            Pinning::Unseen => {
+                pinners::meet_behind_a_driver(driver).map_or(Pinning::ForACache, Pinning::ToCheck)
+            }
+            purpose => purpose,
+        };
+        match (decoded, purpose) {
+            (None, Pinning::ToCheck(owner)) => report_unchecked(owner),
+            (Some((mr, Some(pinned), old_owner)), _) => {
+                (!matches!(pinning, Pinning::Unseen)).then(|| PINNING.set(Pinning::Recorded));
+                // SAFETY: It is the driver's registration, which starts with an `ibv_mr`.
+                unsafe { record(mr, pinned, old_owner.map_or(purpose, Pinning::ToCheck)) };
+            }
+            _ => {}
+        }
     });
 }
 
@@ -85,81 +95,105 @@ pub(super) fn report_unchecked(owner: Owner) {
     }
 }
 
-/// Brings the table of pins up to date.
+#[derive(Clone, Copy)]
+enum Pinned {
+    Pages { start: usize, len: usize, iova: usize, access: c_uint },
+    DeviceMemory,
+}
+
+/// Takes what the call has released out of the table of pins. Returns the address of the `ibv_mr`, what that
+/// has pinned now, and its owner if it had one before.
 ///
 /// # Safety
 ///
 /// As for [`ummunotify_rs_driver_called`], in one of the [`KNOWN_RELEASES`].
-unsafe fn follow(call: Call, arguments: &[usize; 7], owner: Option<Owner>) {
-    let release = |mr: usize| Watcher::checking()?.release(mr);
-    let (mr, pinned) = match (call, *arguments) {
-        (Call::Deregister, [mr, ..]) => {
-            release(mr);
-            return;
-        }
+unsafe fn decode(call: Call, arguments: &[usize; 7]) -> (usize, Option<Pinned>, Option<Owner>) {
+    let release = |mr: usize| {
+        let (watcher, mut table) = Watcher::get().and_then(|it| Some((it, it.table().ok()?)))?;
+        table.release_unwrapped(mr);
+        table.release_record(watcher, mr)
+    };
+    match (call, *arguments) {
+        (Call::Deregister, [mr, ..]) => (mr, release(mr).and(None), None),
         (Call::Register, [_, start, len, iova, access, mr, _]) => {
-            (mr, Pinned::Pages { start, len, iova, access: access as c_uint })
+            (mr, Some(Pinned::Pages { start, len, iova, access: access as c_uint }), None)
         }
-        (Call::RegisterDmabuf, [.., mr]) => (mr, Pinned::DeviceMemory),
+        (Call::RegisterDmabuf, [.., mr]) => (mr, Some(Pinned::DeviceMemory), None),
         (Call::RegisterEx, [_, mr, attr, ..]) => {
             // SAFETY: libibverbs has just read these fields.
             let MrAttr { len, access, mask, iova, start } =
                 unsafe { (attr as *const MrAttr).read() };
             let iova = if mask & MASK_IOVA == 0 { start } else { iova as usize };
             let pages = Pinned::Pages { start, len, iova, access };
-            (mr, if mask & MASK_ADDR == 0 { Pinned::DeviceMemory } else { pages })
+            (mr, Some(if mask & MASK_ADDR == 0 { Pinned::DeviceMemory } else { pages }), None)
         }
         (Call::Reregister, [mr, flags, start, len, iova, access, _]) => {
             let (changes, old) = (|flag: c_int| flags as c_int & flag != 0, release(mr));
-            // If we were not checking it, it was on demand or a device's.
-            let old_access =
-                old.as_ref()
-                    .map_or(ON_DEMAND, |(_, it)| if it.is_remote { REMOTE_READ } else { 0 });
+            // If we were not checking it, it was on demand, a device's, or a cache's.
+            let old_access = old.as_ref().map_or(ON_DEMAND, |it| {
+                if it.registration.is_remote {
+                    REMOTE_READ
+                } else {
+                    0
+                }
+            });
             let access = if changes(REREG_CHANGE_ACCESS) { access as c_uint } else { old_access };
-            let (start, len, iova) = match &old {
-                _ if changes(REREG_CHANGE_TRANSLATION) => (start, len, iova),
-                Some((_, old)) => (old.range.start, old.range.len(), old.iova),
-                None => return,
+            let old_place = old
+                .as_ref()
+                .map(|it| &it.registration)
+                .map(|it| (it.range.start, it.range.len(), it.iova));
+            let place = if changes(REREG_CHANGE_TRANSLATION) {
+                Some((start, len, iova))
+            } else {
+                old_place
             };
-            // SAFETY: It is the driver's registration, which starts with an `ibv_mr`.
-            return unsafe {
-                record(mr, Pinned::Pages { start, len, iova, access }, old.map(|it| it.0).or(owner))
-            };
+            (
+                mr,
+                place.map(|(start, len, iova)| Pinned::Pages { start, len, iova, access }),
+                old.map(|it| it.owner),
+            )
         }
-    };
-    // SAFETY: As above.
-    unsafe { record(mr, pinned, owner) }
-}
-
-enum Pinned {
-    Pages { start: usize, len: usize, iova: usize, access: c_uint },
-    DeviceMemory,
+    }
 }
 
 /// # Safety
 ///
 /// `record` must be the address of a live `ibv_mr`.
-unsafe fn record(record: usize, pinned: Pinned, owner: Option<Owner>) {
-    // SAFETY: Our caller promises that, and a live registration's context is open.
-    let (key, context) =
-        unsafe { ((*(record as *const Mr)).key(), &*(*(record as *const Mr)).context) };
-    Watcher::checking().inspect(|watcher| watcher.reuse_key(key));
-    let Some(owner) = owner else { return };
-    match pinned {
+unsafe fn record(record: usize, pinned: Pinned, purpose: Pinning) {
+    // SAFETY: Our caller promises that.
+    let mr = unsafe { &*(record as *const Mr) };
+    // An old pin may have had the same key.
+    if let Some(watcher) = Watcher::get().filter(|it| it.summary.may_be_suspect(mr.key().1)) {
+        let _ = watcher.table().map(|mut table| table.release_key(watcher, mr.key()));
+    }
+    let registration = match pinned {
+        // With on-demand paging, the adapter follows the page tables itself.
         Pinned::Pages { start, len, iova, access } if len != 0 && access & ON_DEMAND == 0 => {
-            let registration = Registration {
+            Some(Registration {
                 record,
-                key,
+                key: mr.key(),
                 range: start..start.saturating_add(len),
                 iova: if access & ZERO_BASED == 0 { iova } else { 0 },
-                is_remote: access & (RIGHTS & !LOCAL_WRITE) != 0,
-            };
-            watch::check(owner, registration)
-                .inspect(|guard| posts::look_into_context(guard.gate, context));
+                is_remote: access & REMOTE_RIGHTS != 0,
+            })
         }
-        _ if owner.kind != OwnerKind::Program => {}
-        Pinned::DeviceMemory => verdict::checked(owner.name).note_device_memory(),
-        // The adapter follows the page tables itself.
-        Pinned::Pages { .. } => _ = verdict::checked(owner.name),
+        _ => None,
+    };
+    match (purpose, registration, pinned) {
+        (Pinning::ToSubscribe(all), Some(registration), _) => {
+            all.note_pinned(registration, mr.pd.addr())
+        }
+        (Pinning::ToSubscribe(all), _, Pinned::DeviceMemory) => {
+            all.tracker.counts.note_device_memory()
+        }
+        (Pinning::ToCheck(owner), Some(registration), _) => {
+            // SAFETY: A live registration's context is open.
+            let context = unsafe { &*mr.context };
+            diagnose::check(owner, registration)
+                .inspect(|it| posts::look_into_context(it.generation, context));
+        }
+        (Pinning::ToCheck(owner), _, Pinned::DeviceMemory) => owner.counts().note_device_memory(),
+        (Pinning::ToCheck(owner), ..) => _ = owner.counts(),
+        _ => {}
     }
 }

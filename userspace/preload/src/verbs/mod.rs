@@ -1,62 +1,54 @@
 //! Stands in front of libibverbs, where every stack's pins meet.
 //!
-//! For a stack whose own cache we have switched off, [`under`] serves the pins from ours. Any other
-//! pin goes straight through, once [`pinners`] has worked out whose it is. If we know nobody who
-//! will refresh it, [`drivers`] puts it in the table of checked pins, and [`posts`] looks at its uses.
+//! [`pinners`] works out whose a pin is. Our own cache serves it if that stack is
+//! [replaced](crate::adapters::replaced), and otherwise it goes straight through. [`drivers`] then puts it in
+//! the table of pins, and [`posts`] looks at the uses of those that nobody will refresh.
 
 mod drivers;
-mod ffi;
-mod loans;
+pub(crate) mod ffi;
 mod pinners;
 mod posts;
-mod under;
 
 use crate::{
-    host::{is_active, keeping_errno, politely, uncancelled, Caller, PerCaller},
-    watch::{self, Owner, Watcher},
+    adapters::replaced::{self, Domain, ProxyMr},
+    host::{holding_off_forks, is_active, preserving_thread_state, uncancelled, Caller, Object},
+    pins::{self, Owner, Subscriptions, Watcher},
 };
 use ffi::*;
-use loans::Loan;
 use nix::errno::Errno;
-pub(crate) use pinners::report_unseen_pins;
-use pinners::{Met, Pinner};
+use pinners::Met;
+pub(crate) use pinners::{report_unseen_pins, Pinner};
 use std::{
     cell::Cell,
     ffi::{c_int, c_uint, c_void},
     ops::Range,
     ptr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
-use under::Domain;
-pub(crate) use under::{add_up, cache_descriptors};
+use ummunotify::backend::raw_verbs::release_of;
 
 /// What is known of the pin that a thread is making. libibverbs calls its own functions, and drivers.
 #[derive(Clone, Copy)]
-enum Pinning {
+pub(crate) enum Pinning {
     /// If there is one, its public call has passed us by.
     Unseen,
     ForACache,
+    /// That cache may subscribe to it afterwards.
+    ToSubscribe(Subscriptions),
     ToCheck(Owner),
     /// The driver's call has come, and the pin is in the table.
-    Checked,
+    Recorded,
 }
 
 thread_local! {
     static PINNING: Cell<Pinning> = const { Cell::new(Pinning::Unseen) };
 }
 
-static HAS_SEEN_A_PIN: AtomicBool = AtomicBool::new(false);
-
-pub(crate) fn has_seen_a_pin() -> bool {
-    HAS_SEEN_A_PIN.load(Relaxed)
-}
-
 #[derive(Clone, Copy)]
-struct Request {
-    pd: *mut Pd,
-    start: usize,
-    len: usize,
-    access: c_uint,
+pub(crate) struct Request {
+    pub(crate) pd: *mut Pd,
+    pub(crate) start: usize,
+    pub(crate) len: usize,
+    pub(crate) access: c_uint,
     /// Whether the memory keeps its own addresses, and nothing else is special about it.
     is_plain: bool,
 }
@@ -67,38 +59,83 @@ impl Request {
         Self { pd, start, len, access, is_plain: iova == start as u64 }
     }
 
-    fn range(&self) -> Range<usize> {
+    pub(crate) fn range(&self) -> Range<usize> {
         self.start..self.start.saturating_add(self.len)
     }
 
     #[inline(always)]
-    fn can_be_cached(&self) -> bool {
+    pub(crate) fn can_be_cached(&self) -> bool {
         self.is_plain && self.len != 0 && self.access & !(RIGHTS | RELAXED_ORDERING) == 0
     }
 }
 
 /// Runs a real call of libibverbs that pins. Also returns what has become of `purpose`.
-fn pinning<R>(purpose: Pinning, pin: impl FnOnce() -> R) -> (R, Pinning) {
+pub(crate) fn pinning<R>(purpose: Pinning, pin: impl FnOnce() -> R) -> (R, Pinning) {
     let outer = PINNING.replace(purpose);
     (pin(), PINNING.replace(outer))
 }
 
-/// `real` makes the call that the caller meant to, or returns `None` if there is no such function.
-#[inline(always)]
-fn register(request: Request, caller: Caller, real: impl Fn(&Verbs) -> Option<*mut Mr>) -> *mut Mr {
-    let domain = Domain::of(caller, &request);
-    let hit = domain.and_then(|domain| domain.lend_quickly(&request));
-    hit.unwrap_or_else(|| register_slowly(request, caller, domain, &real))
+/// Whether the pin that this thread is making, with these rights, is one that a tracker has wrapped.
+pub(crate) fn is_for_a_tracker(access: c_uint) -> bool {
+    pins::is_for_a_tracker(access & ON_DEMAND != 0, access & REMOTE_RIGHTS != 0)
 }
 
-#[inline(never)]
-fn register_slowly(
+/// What each loaded libibverbs does with pinned pages at a `fork`.
+#[derive(PartialEq)]
+pub(crate) enum AtFork {
+    /// It leaves them alone, and the kernel may not copy them.
+    Shared,
+    /// The kernel copies them for the child. From release 51, libibverbs then never hides them.
+    Copied,
+    /// It may keep them out of the child.
+    Hidden,
+}
+
+/// libibverbs asks the kernel each time, under a lock of libnl's that a child must not inherit.
+pub(crate) fn at_fork() -> Vec<AtFork> {
+    const DISABLED: c_int = 0;
+    const UNNEEDED: c_int = 2;
+    let ask = |verbs: Object| {
+        let function = verbs.own_symbol(c"ibv_is_fork_initialized");
+        // SAFETY: That is its type in `infiniband/verbs.h`.
+        let function = function.map(|it| unsafe { it.cast::<extern "C" fn() -> c_int>() });
+        match function.map(|status| holding_off_forks(|| status())) {
+            Some(DISABLED) => AtFork::Shared,
+            Some(UNNEEDED) if release_of(&verbs.path()) >= Some(51) => AtFork::Copied,
+            _ => AtFork::Hidden,
+        }
+    };
+    Object::all().into_iter().filter(|object| object.is_called("libibverbs")).map(ask).collect()
+}
+
+/// `real` makes the call that the caller meant to, or returns `None` if there is no such function.
+///
+/// # Safety
+///
+/// The request's protection domain must be open.
+#[inline(always)]
+unsafe fn register(
     request: Request,
     caller: Caller,
-    domain: Option<&'static Domain>,
+    real: impl Fn(&Verbs) -> Option<*mut Mr>,
+) -> *mut Mr {
+    // SAFETY: Our caller promises that.
+    unsafe {
+        let hit = Domain::of(caller, &request).and_then(|domain| domain.lend_quickly(&request));
+        hit.unwrap_or_else(|| register_slowly(request, caller, &real))
+    }
+}
+
+/// # Safety
+///
+/// As for [`register`].
+#[inline(never)]
+unsafe fn register_slowly(
+    request: Request,
+    caller: Caller,
     real: &dyn Fn(&Verbs) -> Option<*mut Mr>,
 ) -> *mut Mr {
-    let verbs = &Pinner::of(caller).verbs;
+    let (verbs, domain) = (&Pinner::of(caller).verbs, Domain::of(caller, &request));
     let pin = || {
         real(verbs).unwrap_or_else(|| {
             Errno::ENOSYS.set();
@@ -110,36 +147,35 @@ fn register_slowly(
     }
     // What we keep must never be the reason that a pin fails.
     let pin = |purpose| match pinning(purpose, pin) {
-        (mr, _) if mr.is_null() && Errno::last() == Errno::ENOMEM && politely(under::shed) => {
+        (mr, _)
+            if mr.is_null()
+                && Errno::last() == Errno::ENOMEM
+                && preserving_thread_state(replaced::shed) =>
+        {
             pinning(purpose, pin)
         }
         outcome => outcome,
     };
-    let is_on_demand = request.access & ON_DEMAND != 0;
-    // The guard has put any cancellation off.
-    if watch::is_for_a_guard(is_on_demand) && domain.is_none() {
+    // The tracker has put any cancellation off.
+    if is_for_a_tracker(request.access) && domain.is_none() {
         return pin(Pinning::ForACache).0;
+    } else if !is_active() {
+        return uncancelled(|| pin(Pinning::ForACache).0);
     }
-    uncancelled(|| {
-        if !is_active() {
-            return pin(Pinning::ForACache).0;
+    // SAFETY: Our caller promises that.
+    let meet = || unsafe { pinners::meet(&request, caller) };
+    let serve = || match domain.map_or_else(meet, Met::Ours) {
+        // SAFETY: As above.
+        Met::Ours(domain) => unsafe { domain.lend(&request) }.ok_or(Pinning::ForACache),
+        Met::Passed(purpose) => {
+            (request.access & ON_DEMAND == 0).then(|| pins::before_stray_pin(request.start));
+            Err(purpose)
         }
-        let met =
-            domain.map(Met::Ours).or_else(|| keeping_errno(|| pinners::meet(&request, caller)));
-        if let Some(Met::Ours(domain)) = met {
-            if let Some(loan) = keeping_errno(|| domain.lend(&request)) {
-                return loan;
-            }
-        }
-        if !is_on_demand {
-            keeping_errno(|| watch::before_stray_pin(request.start));
-        }
-        let (mr, outcome) = pin(match met {
-            Some(Met::ToCheck(owner)) => Pinning::ToCheck(owner),
-            _ => Pinning::ForACache,
-        });
-        keeping_errno(|| {
-            watch::after_stray_pin(request.range());
+    };
+    preserving_thread_state(serve).unwrap_or_else(|purpose| {
+        let (mr, outcome) = uncancelled(|| pin(purpose));
+        preserving_thread_state(|| {
+            pins::after_stray_pin(request.range());
             if let (Pinning::ToCheck(owner), false) = (outcome, mr.is_null()) {
                 drivers::report_unchecked(owner);
             }
@@ -160,25 +196,10 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr(
     caller: Caller,
 ) -> *mut Mr {
     // SAFETY: We pass on what our caller gave us.
-    let real = move |verbs: &Verbs| Some(unsafe { verbs.reg_mr?(pd, start, len, access) });
-    register(Request::new(pd, start, len, start as u64, access), caller, real)
-}
-
-/// # Safety
-///
-/// As for libibverbs's.
-#[no_mangle]
-unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_iova(
-    pd: *mut Pd,
-    start: usize,
-    len: usize,
-    iova: u64,
-    access: c_uint,
-    caller: Caller,
-) -> *mut Mr {
-    // SAFETY: We pass on what our caller gave us.
-    let real = move |it: &Verbs| Some(unsafe { it.reg_mr_iova?(pd, start, len, iova, access) });
-    register(Request::new(pd, start, len, iova, access), caller, real)
+    unsafe {
+        let real = move |verbs: &Verbs| Some(verbs.reg_mr?(pd, start, len, access));
+        register(Request::new(pd, start, len, start as u64, access), caller, real)
+    }
 }
 
 /// # Safety
@@ -194,33 +215,14 @@ unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_iova2(
     caller: Caller,
 ) -> *mut Mr {
     // SAFETY: We pass on what our caller gave us.
-    let real = move |it: &Verbs| Some(unsafe { it.reg_mr_iova2?(pd, start, len, iova, access) });
-    register(Request::new(pd, start, len, iova, access), caller, real)
+    unsafe {
+        let real = move |it: &Verbs| Some(it.reg_mr_iova2?(pd, start, len, iova, access));
+        register(Request::new(pd, start, len, iova, access), caller, real)
+    }
 }
 
-/// # Safety
+/// The driver's call tells us all that we need of its success.
 ///
-/// As for libibverbs's.
-#[no_mangle]
-unsafe extern "C" fn ummunotify_rs_ibv_reg_mr_ex(
-    pd: *mut Pd,
-    attr: *const MrAttr,
-    caller: Caller,
-) -> *mut Mr {
-    static CALLERS: PerCaller<Option<RegMrEx>> = PerCaller::new();
-    // SAFETY: That is its type, and we pass on what our caller gave us.
-    let real = |_: &Verbs| unsafe {
-        let real = CALLERS.get(caller, |scope| Some(scope.real(c"ibv_reg_mr_ex", None)?.cast()));
-        Some((*real)?(pd, attr))
-    };
-    // SAFETY: libibverbs, too, reads these fields.
-    let MrAttr { len, access, mask, iova, start } = unsafe { attr.read() };
-    let is_plain = mask == MASK_ADDR || mask == MASK_ADDR | MASK_IOVA && iova == start as u64;
-    // Without an address it is a device's memory, of which no pages are pinned here.
-    let len = if mask & MASK_ADDR == 0 { 0 } else { len };
-    register(Request { pd, start, len, access, is_plain }, caller, real)
-}
-
 /// # Safety
 ///
 /// As for libibverbs's.
@@ -234,28 +236,15 @@ unsafe extern "C" fn ummunotify_rs_ibv_rereg_mr(
     access: c_uint,
     caller: Caller,
 ) -> c_int {
-    // A loan stands for a registration that is not its holder's to change.
-    let Some(real) = Pinner::of(caller).verbs.rereg_mr.filter(|_| Loan::of(mr).is_none()) else {
+    // A proxy stands for a registration that is not its holder's to change.
+    let Some(real) = Pinner::of(caller).verbs.rereg_mr.filter(|_| !ProxyMr::is_one(mr)) else {
         Errno::EOPNOTSUPP.set();
         return REREG_ERR_INPUT;
     };
-    let access_now = if flags & REREG_CHANGE_ACCESS == 0 { 0 } else { access };
-    let request =
-        Request { is_plain: false, ..Request::new(pd, start, len, start as u64, access_now) };
-    let is_stray = flags & REREG_CHANGE_TRANSLATION != 0
-        && matches!(PINNING.get(), Pinning::Unseen)
-        && !watch::is_for_a_guard(access_now & ON_DEMAND != 0);
-    let met = politely(|| (is_stray && is_active()).then(|| pinners::meet(&request, caller))?);
-    let purpose = match met {
-        Some(Met::ToCheck(owner)) => Pinning::ToCheck(owner),
-        _ => Pinning::ForACache,
-    };
     // SAFETY: We pass on what our caller gave us.
-    uncancelled(|| pinning(purpose, || unsafe { real(mr, flags, pd, start, len, access) }).0)
+    uncancelled(|| unsafe { real(mr, flags, pd, start, len, access) })
 }
 
-/// Nobody can reach `ibv_wr_set_sge` without this.
-///
 /// # Safety
 ///
 /// As for libibverbs's.
@@ -287,10 +276,10 @@ unsafe extern "C" fn ummunotify_rs_ibv_dereg_mr(mr: *mut Mr, caller: Caller) -> 
     }
     // SAFETY: Our caller has finished with it.
     unsafe {
-        match Loan::of(mr) {
-            Some(loan) => loan.give_back(),
-            None => return pass_on(mr, caller),
+        if !ProxyMr::is_one(mr) {
+            return pass_on(mr, caller);
         }
+        ProxyMr::give_back(mr);
     }
     0
 }
@@ -303,7 +292,7 @@ unsafe extern "C" fn ummunotify_rs_ibv_dereg_mr(mr: *mut Mr, caller: Caller) -> 
 #[no_mangle]
 unsafe extern "C" fn ummunotify_rs_ibv_dealloc_pd(pd: *mut Pd, caller: Caller) -> c_int {
     // SAFETY: Our caller has finished with it.
-    politely(|| unsafe { under::close(|its_pd, _| its_pd == pd) });
+    preserving_thread_state(|| unsafe { replaced::close(|its_pd, _| its_pd == pd) });
     // SAFETY: We pass on what our caller gave us.
     Pinner::of(caller).verbs.dealloc_pd.map_or(libc::ENOSYS, |real| unsafe { real(pd) })
 }
@@ -313,10 +302,13 @@ unsafe extern "C" fn ummunotify_rs_ibv_dealloc_pd(pd: *mut Pd, caller: Caller) -
 /// As for libibverbs's.
 #[no_mangle]
 unsafe extern "C" fn ummunotify_rs_ibv_close_device(context: *mut c_void, caller: Caller) -> c_int {
-    // SAFETY: Our caller has finished with it.
-    politely(|| unsafe { under::close(|_, its_context| its_context == context) });
-    politely(|| {
-        Watcher::checking().inspect(|it| it.release_all(|pin| pin.key.0 == context.addr()))
+    preserving_thread_state(|| {
+        // SAFETY: Our caller has finished with it.
+        unsafe { replaced::close(|_, its_context| its_context == context) };
+        let watcher = Watcher::get()?;
+        watcher.drained().ok().map(|mut it| {
+            it.release_checked(watcher, |pin| pin.registration.key.0 == context.addr())
+        })
     });
     // SAFETY: We pass on what our caller gave us.
     Pinner::of(caller).verbs.close_device.map_or(-1, |real| unsafe { real(context) })

@@ -4,7 +4,7 @@
 //! queue. We put functions of ours there, which jump straight on while nothing is suspect.
 
 use super::ffi::*;
-use crate::watch::{Gate, Watcher};
+use crate::pins::{GenerationCheck, Watcher};
 use std::{
     iter::successors,
     mem::transmute,
@@ -13,8 +13,8 @@ use std::{
     sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
 };
 
-/// The two words of the guard's gate. Until there is one, they say that it is open.
-static GATE: [AtomicPtr<AtomicU64>; 2] = {
+/// The two words of the tracker's generation check. Until there is one, they say that nothing has changed.
+static GENERATION: [AtomicPtr<AtomicU64>; 2] = {
     static WORDS: [AtomicU64; 2] = [AtomicU64::new(0), AtomicU64::new(1)];
     [
         AtomicPtr::new((&raw const WORDS[0]).cast_mut()),
@@ -45,7 +45,7 @@ unsafe extern "C" fn post<const KIND: usize, const AT: usize>(
     // SAFETY: Both words are never freed. The slot was filled before we took that function's place,
     // and we pass on what our caller gave us.
     unsafe {
-        let [counter, clean_at] = GATE.each_ref().map(|word| &*word.load(Relaxed));
+        let [counter, clean_at] = GENERATION.each_ref().map(|word| &*word.load(Relaxed));
         if counter.load(Relaxed).wrapping_add(1) != clean_at.load(Acquire) {
             return post_carefully(a, b, c, d, KIND, AT);
         }
@@ -120,10 +120,10 @@ fn stand_in<const KIND: usize>(place: &AtomicUsize) {
     }
 }
 
-/// Has each post in `context` test `gate`.
-pub(super) fn look_into_context(gate: Gate, context: &Context) {
-    let words = gate.words().map(|word| std::ptr::from_ref(word).cast_mut());
-    GATE.iter().zip(words).for_each(|(to, from)| to.store(from, Release));
+/// Has each post in `context` test `generation`.
+pub(super) fn look_into_context(generation: GenerationCheck, context: &Context) {
+    let words = generation.words().map(|word| std::ptr::from_ref(word).cast_mut());
+    GENERATION.iter().zip(words).for_each(|(to, from)| to.store(from, Release));
     stand_in::<SEND>(&context.post_send);
     stand_in::<RECEIVE>(&context.post_recv);
     stand_in::<RECEIVE>(&context.post_srq_recv);

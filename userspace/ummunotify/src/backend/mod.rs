@@ -69,6 +69,9 @@ pub trait Backend: Send + Sync {
     /// Whether the reaper, and another cache that needs memory, may release idle registrations from
     /// any thread. If not, only the thread that had this cache's latest miss may, and the cache's
     /// default size is smaller.
+    ///
+    /// Dropping the cache waits for such a release. So return false if a release takes a lock that the
+    /// cache's owner may hold then, such as Python's GIL.
     fn releases_on_any_thread(&self) -> bool {
         true
     }
@@ -91,6 +94,12 @@ pub trait Backend: Send + Sync {
     /// refused the whole pages, which may be just over a limit.
     fn takes_any_bytes(&self) -> bool {
         false
+    }
+
+    /// Whether a forked child may lack the pages of a registration. Idle entries then go before each `fork`.
+    #[doc(hidden)]
+    fn hides_pages_from_children(&self) -> bool {
+        raw_verbs::hides_pages_from_children()
     }
 
     /// Whether `register` always fails on a range that is not wholly mapped, as pinning does.

@@ -4,11 +4,13 @@
 //! program that does not use it needs no library.
 
 use super::{Access, Backend};
+use crate::library::LoadedLibrary;
 use std::{
     ffi::{c_int, c_uint, c_void, CStr},
     io,
     ops::Range,
     ptr::NonNull,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 /// `IBV_ACCESS_RELAXED_ORDERING`, for [`RawVerbs::with_flags`]. A device that lacks it ignores it.
@@ -41,15 +43,8 @@ type Register =
 type Deregister = unsafe extern "C" fn(NonNull<Mr>) -> c_int;
 
 /// The libibverbs that the process has loaded, if it has. It stays loaded from now on.
-fn library() -> Option<NonNull<c_void>> {
-    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-    // SAFETY: It loads nothing new, so no constructor runs.
-    NonNull::new(unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), flags) })
-}
-
-fn symbol(library: NonNull<c_void>, name: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: The handle is open, and the name is a C string.
-    NonNull::new(unsafe { libc::dlsym(library.as_ptr(), name.as_ptr()) })
+fn library() -> Option<LoadedLibrary> {
+    LoadedLibrary::find(c"libibverbs.so.1")
 }
 
 /// Whether libibverbs may be leaving registered pages out of children, as under `RDMAV_FORK_SAFE`.
@@ -59,21 +54,28 @@ fn symbol(library: NonNull<c_void>, name: &CStr) -> Option<NonNull<c_void>> {
 pub(crate) fn hides_pages_from_children() -> bool {
     const DISABLED: c_int = 0;
     const UNNEEDED: c_int = 2;
-    let Some(library) = library() else { return false };
-    let Some(status) = symbol(library, c"ibv_is_fork_initialized") else { return true };
+    // It asks the kernel each time, under a lock of libnl's that a forked child must not inherit.
+    static NEVER_DOES: AtomicBool = AtomicBool::new(false);
+    let Some(library) = (!NEVER_DOES.load(Relaxed)).then(library).flatten() else { return false };
+    // SAFETY: That is its type in <infiniband/verbs.h>.
+    let status =
+        unsafe { library.function::<extern "C" fn() -> c_int>(c"ibv_is_fork_initialized") };
+    let Some(status) = status else { return true };
     let release = || {
         let mut info = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
         // SAFETY: On success it fills in the structure, with a name that the loader keeps.
         let path = unsafe {
-            (libc::dladdr(status.as_ptr(), info.as_mut_ptr()) != 0)
+            (libc::dladdr(status as _, info.as_mut_ptr()) != 0)
                 .then(|| CStr::from_ptr(info.assume_init().dli_fname))
         };
         release_of(std::path::Path::new(path?.to_str().ok()?))
     };
-    // SAFETY: That is its type in <infiniband/verbs.h>.
-    match unsafe { std::mem::transmute::<NonNull<c_void>, extern "C" fn() -> c_int>(status)() } {
+    match status() {
         DISABLED => false,
-        UNNEEDED => release() < Some(51),
+        UNNEEDED if release() >= Some(51) => {
+            NEVER_DOES.store(true, Relaxed);
+            false
+        }
         _ => true,
     }
 }
@@ -123,14 +125,11 @@ impl RawVerbs {
                 "this process has not loaded a shared libibverbs of rdma-core 28 or later";
             io::Error::new(io::ErrorKind::Unsupported, message)
         };
-        let find = |name| library().and_then(|it| symbol(it, name)).ok_or_else(missing);
         // SAFETY: These are the functions' types in <infiniband/verbs.h>.
-        let (register, deregister) = unsafe {
-            (
-                std::mem::transmute::<NonNull<c_void>, Register>(find(c"ibv_reg_mr_iova2")?),
-                std::mem::transmute::<NonNull<c_void>, Deregister>(find(c"ibv_dereg_mr")?),
-            )
+        let find = |it: LoadedLibrary| unsafe {
+            it.function(c"ibv_reg_mr_iova2").zip(it.function(c"ibv_dereg_mr"))
         };
+        let (register, deregister) = library().and_then(find).ok_or_else(missing)?;
         Ok(Self { domain, extra_flags: 0, register, deregister })
     }
 

@@ -4,6 +4,7 @@
 //! Lock order: the monitor's drain, the ledger, `unreleased`. The backend is called under none of them.
 
 use super::{
+    gpu::GpuEntries,
     lookup::{
         entry::{Id, Payload},
         page_map::PageMap,
@@ -12,7 +13,7 @@ use super::{
     process::{Process, Visitors},
     setup::Config,
     state::ledger::{Ledger, Retired},
-    Mode,
+    Mode, Stats,
 };
 use crate::{
     memory::{self, ForkWord},
@@ -75,6 +76,7 @@ pub(super) struct Core<B: Backend> {
     is_cut_off: AtomicBool,
     visitors: Apart<Visitors>,
     ledger: Mutex<Ledger<Pinned<B>>>,
+    pub(super) gpu: GpuEntries<B>,
     /// The registrations that the backend could not release on the thread that dropped them.
     unreleased: Mutex<Vec<(Id, B::Region)>>,
     backend: Apart<B>,
@@ -101,6 +103,7 @@ impl<B: Backend> Core<B> {
             visitors: Apart(Visitors::new()),
             ledger: Mutex::new(Ledger::new(map, config.limits)),
             config,
+            gpu: GpuEntries::new(),
             unreleased: Mutex::new(Vec::new()),
             backend: Apart(backend),
         })
@@ -134,6 +137,12 @@ impl<B: Backend> Core<B> {
             _ if self.may_cache() => Mode::Cached,
             _ => Mode::Uncached(&Error::DescriptorLost),
         }
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let (hits, entries) = self.gpu.counts();
+        let host = self.ledger().stats();
+        Stats { hits: host.hits + hits, entries: host.entries + entries, ..host }
     }
 
     /// Check for a fork first.

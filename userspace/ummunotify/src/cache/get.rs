@@ -2,6 +2,7 @@
 
 use super::{
     core::Pinned,
+    gpu,
     lookup::entry::{Entry, Reference},
     miss::{miss, Got},
     Cache, Handle, Sharing,
@@ -77,6 +78,38 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         unsafe { self.get_at(slice.as_ptr(), size_of_val(slice), access) }
     }
 
+    /// Like [`get`](Self::get), but it returns `None` where that would register.
+    ///
+    /// It is for async code, which can then hand the miss to a thread that may block. After a change to
+    /// cached memory it still reads the device's events, and may deregister.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    #[inline]
+    pub unsafe fn try_get(
+        &self,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Option<Handle<B, S>>> {
+        // SAFETY: Our caller makes the same promise.
+        if let Some(handle) = unsafe { self.quick_hit(range.clone(), access.bits().into()) } {
+            return Ok(Some(handle));
+        }
+        self.prepare(&range)?;
+        if let Some(entry) = self.core.gpu.hit(&range, access) {
+            return Ok(Some(Handle::new(entry)));
+        }
+        let search = |pages: Range<usize>| {
+            let ledger = self.core.ledger();
+            ledger.overlapping(&pages).into_iter().find_map(|id| ledger.serve(id, &pages, access))
+        };
+        let found = self
+            .find(&range, access)
+            .or_else(|| search(memory::align_out(&range, self.core.page_size)?));
+        found.map(|entry| self.check(&entry).map(|()| Handle::new(entry))).transpose()
+    }
+
     /// Makes a registration of its own, which ends with its last handle.
     ///
     /// Use it for a buffer that will not come back.
@@ -112,6 +145,18 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         entry.map(Handle::new)
     }
 
+    /// Tries each entry that the map has for the start of `range`. The caller must have drained.
+    #[inline(always)]
+    fn find(&self, range: &Range<usize>, access: Access) -> Option<Reference<Pinned<B>>> {
+        let fit = |entry: &Entry<Pinned<B>>| {
+            self.core.config.limits.allows_partial_hits
+                || memory::align_out(range, self.core.page_size) == Some(entry.range())
+        };
+        // The counts of a cache for one thread are sure only while no other thread can evict.
+        let _ledger = S::IS_LOCAL.then(|| self.core.ledger());
+        self.reader.find(range, access.bits().into(), fit)
+    }
+
     #[inline]
     fn prepare(&self, range: &Range<usize>) -> Result<()> {
         self.drain()?;
@@ -132,17 +177,23 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         access: Access,
     ) -> Result<Reference<Pinned<B>>> {
         self.prepare(&range)?;
-        let fit = |entry: &Entry<Pinned<B>>| {
-            self.core.config.limits.allows_partial_hits
-                || memory::align_out(&range, self.core.page_size) == Some(entry.range())
-        };
-        let find = || self.reader.find(&range, access.bits().into(), fit);
-        // The counts of a cache for one thread are sure only while no visitor can come.
-        let found = if S::IS_LOCAL { (self.core.ledger(), find()).1 } else { find() };
-        let got = match found {
+        if let Some(entry) = self.core.gpu.hit(&range, access) {
+            return Ok(entry);
+        }
+        let got = match self.find(&range, access) {
             Some(entry) => Got::Found(entry),
             // SAFETY: Our caller makes the same promise.
-            None => unsafe { miss(&self.core, range, access, true) }?,
+            None => unsafe {
+                match self
+                    .core
+                    .config
+                    .caches_gpu_memory
+                    .then(|| gpu::register(&self.core, &range, access))
+                {
+                    Some(Some(result)) => return result,
+                    _ => miss(&self.core, range, access, true)?,
+                }
+            },
         };
         match got {
             Got::Found(entry) => self.check(&entry).map(|()| entry),

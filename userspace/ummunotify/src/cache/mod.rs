@@ -2,10 +2,11 @@
 //!
 //! A hit reads `lookup`, and counts itself in an entry there. All else is in `state`, under one
 //! lock. `get` leads from one to the other, through `miss`. `core` drains and releases, `process` has
-//! the other caches, and `setup` makes one.
+//! the other caches, `gpu` the entries that the module cannot watch, and `setup` makes a cache.
 
 mod core;
 mod get;
+mod gpu;
 mod handle;
 mod lookup;
 mod miss;
@@ -18,7 +19,8 @@ pub use handle::{AnyThread, Handle, LocalHandle, OneThread, Sharing};
 pub use process::is_visiting;
 pub use setup::{
     builder::Builder,
-    settings::{check_environment, is_on, switch_from_environment, Policy},
+    limits::read_proc,
+    settings::{check_environment, is_on, parse_size, switch_from_environment, Policy},
 };
 pub use stats::{Invalidations, Stats};
 
@@ -65,7 +67,7 @@ impl fmt::Display for Mode<'_> {
 ///
 /// # GPU memory
 ///
-/// Device memory is out of scope: its driver can remap it without the CPU's page tables changing.
+/// A GPU's memory is registered for each get, unless [`Builder::gpu_memory`] is on.
 pub struct Cache<B: Backend, S: Sharing = AnyThread> {
     /// A copy of the one in `core`, which saves a hit one load.
     reader: Reader<Pinned<B>>,
@@ -118,6 +120,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         // Whatever has changed already is counted under its own reason.
         let drained = self.core.catch_up();
         self.core.edit(|ledger, retired| ledger.invalidate(&range, retired));
+        self.core.gpu.invalidate(&range);
         drained
     }
 
@@ -141,8 +144,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
     ///
     /// Hits are counted in their entries, so this visits each one while misses wait.
     pub fn stats(&self) -> Stats {
-        let stats = |()| self.core.ledger().stats();
-        self.core.fork.check().map(stats).unwrap_or_default()
+        self.core.fork.check().map(|()| self.core.stats()).unwrap_or_default()
     }
 
     /// How many more bytes it could keep without evicting. It is 0 in a forked child.
@@ -168,6 +170,7 @@ impl<B: Backend, S: Sharing> Drop for Cache<B, S> {
         self.core.report();
         // Live entries hold references to `core`.
         self.core.edit(|ledger, retired| ledger.invalidate(&(0..usize::MAX), retired));
+        self.core.gpu.invalidate(&(0..usize::MAX));
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::ffi::{self, Fid, MemMonitor, MonitorOps, OpenFn};
 use crate::{
-    host::{lock, politely},
-    watch::{Guard, Subscriptions},
+    host::{lock, preserving_thread_state},
+    pins::{Kind, Subscriptions, Tracker},
 };
 use std::{
     cell::{Cell, UnsafeCell},
@@ -15,7 +15,7 @@ use std::{
         Mutex, MutexGuard, Once, OnceLock,
     },
 };
-use ummunotify_stacks::verdict;
+use ummunotify_report::verdict;
 
 /// A monitor that one copy of libfabric has accepted. It is never freed.
 #[repr(C)]
@@ -99,11 +99,15 @@ impl Import {
     }
 
     /// The purge lets a range that has just changed be cached again at once.
-    pub(super) fn before_pin(&self, range: Range<usize>, is_on_demand: bool) {
-        if let Some(&all) = self.subscriptions.get() {
-            self.purge(all);
-            all.before_pin((range.start, range.len()), is_on_demand);
-        }
+    pub(super) fn before_pin(
+        &self,
+        range: Range<usize>,
+        is_on_demand: bool,
+    ) -> Option<Subscriptions> {
+        let all = *self.subscriptions.get()?;
+        self.purge(all);
+        all.before_pin((range.start, range.len()), is_on_demand);
+        Some(all)
     }
 
     /// # Safety
@@ -162,10 +166,12 @@ unsafe extern "C" fn start(monitor: *mut MemMonitor) -> c_int {
     let import = unsafe { Import::of(monitor) };
     import.is_started.store(true, Ordering::Release);
     let Import { name: Some(name), is_told_of_evictions, .. } = *import else { return 0 };
-    politely(|| {
-        let guard =
-            import.subscriptions.get().map_or_else(|| Guard::new(name, None), |it| Ok(it.guard));
-        match guard.map(|guard| Subscriptions { guard, is_told_of_evictions }) {
+    preserving_thread_state(|| {
+        let tracker = import
+            .subscriptions
+            .get()
+            .map_or_else(|| Tracker::new(name, Kind::default()), |it| Ok(it.tracker));
+        match tracker.map(|tracker| Subscriptions { tracker, is_told_of_evictions }) {
             Ok(all) => import.subscriptions.get_or_init(|| all).start_purging(purge_all),
             Err(error) => verdict::uncached(name, &error.to_string()),
         }
@@ -181,7 +187,7 @@ unsafe extern "C" fn stop(monitor: *mut MemMonitor) {
 unsafe extern "C" fn subscribe(monitor: *mut MemMonitor, start: usize, len: usize) -> c_int {
     // SAFETY: libfabric passes the monitor that we imported.
     match unsafe { Import::of(monitor) }.subscriptions.get() {
-        Some(all) if politely(|| all.subscribe((start, len))) => 0,
+        Some(all) if preserving_thread_state(|| all.subscribe((start, len))) => 0,
         _ => -libc::EBUSY,
     }
 }
@@ -189,16 +195,16 @@ unsafe extern "C" fn subscribe(monitor: *mut MemMonitor, start: usize, len: usiz
 unsafe extern "C" fn unsubscribe(monitor: *mut MemMonitor, start: usize, len: usize) {
     // SAFETY: libfabric passes the monitor that we imported.
     let all = unsafe { Import::of(monitor) }.subscriptions.get();
-    all.inspect(|all| politely(|| all.unsubscribe((start, len))));
+    all.inspect(|all| preserving_thread_state(|| all.unsubscribe((start, len))));
 }
 
 unsafe extern "C" fn valid(monitor: *mut MemMonitor, start: usize, len: usize) -> bool {
     #[cold]
     #[inline(never)]
     extern "C" fn look_up(all: &Subscriptions, start: usize, len: usize) -> bool {
-        politely(|| all.is_valid((start, len)))
+        preserving_thread_state(|| all.is_valid((start, len)))
     }
     // SAFETY: libfabric passes the monitor that we imported.
     let all = unsafe { Import::of(monitor) }.subscriptions.get();
-    all.is_some_and(|all| all.guard.is_open() || look_up(all, start, len))
+    all.is_some_and(|all| all.tracker.is_current() || look_up(all, start, len))
 }

@@ -1,4 +1,4 @@
-//! One copy of libfabric, and the fate of its caches. A Python wheel can bring a second.
+//! One copy of libfabric, and the mode of its caches. A Python wheel can bring a second.
 
 use super::{
     ffi::{OpenFn, ParamGetFn},
@@ -6,31 +6,30 @@ use super::{
     on_behalf_of, Client,
 };
 use crate::{
-    claims::{BeforePin, Claim, Fate},
     host::{lock, Object, Scope},
-    watch::Watcher,
+    instances::{BeforePin, Instance, Mode},
+    pins::Watcher,
 };
 use std::{
     ffi::{c_char, c_int, c_void, CStr},
-    path::Path,
     ptr,
     sync::{Mutex, OnceLock},
 };
 use ummunotify_stacks::{libfabric_version, series_of, Series, LIBFABRIC};
 
-const GPUS: [&str; 3] = ["/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128"];
-
 pub(super) struct Libfabric {
     pub(super) object: Object,
     pub(super) name: String,
-    /// Its release, or why we cannot watch that.
-    series: Result<Series, String>,
+    series: Option<Series>,
+    /// Why we cannot watch its release, if we cannot.
+    obstacle: Option<String>,
     settled: OnceLock<Settled>,
 }
 
 pub(super) struct Settled {
-    pub(super) fate: Fate,
+    pub(super) mode: Mode,
     pub(super) has_our_monitor: bool,
+    pub(super) is_declined: bool,
     /// Why it does not have it, for `ummunotify_fabric_install`.
     errno: c_int,
 }
@@ -46,30 +45,28 @@ impl Libfabric {
         static ADDING: Mutex<()> = Mutex::new(());
         let known = || COPIES.iter().map(|(_, it)| it).find(|it| it.object.span == object.span);
         known().or_else(|| {
-            let version = object.symbol(c"fi_version").filter(|_| object.defines(c"fi_version"))?;
+            let version = object.own_symbol(c"fi_version").inspect(|_| object.keep_loaded())?;
             // SAFETY: That is its type in `rdma/fabric.h`.
             let version = libfabric_version(unsafe { version.cast::<extern "C" fn() -> u32>() }());
-            let (name, series) = (format!("libfabric {version}"), LIBFABRIC.check(&version));
-            let new = Self { object: object.clone(), name, series, settled: OnceLock::new() };
+            let (name, series, obstacle) =
+                (format!("libfabric {version}"), series_of(&version), LIBFABRIC.obstacle(&version));
+            let new =
+                Self { object: object.clone(), name, series, obstacle, settled: OnceLock::new() };
             let _alone = lock(&ADDING);
             known().or_else(|| Some(&COPIES[COPIES.push(new)]))
         })
     }
 
     fn obstacle(&self) -> Option<&str> {
-        self.series.as_ref().err().map(String::as_str)
+        self.obstacle.as_deref()
     }
 
-    pub(super) fn would_be_kept(&self) -> bool {
-        matches!(Fate::decide(None, self.obstacle()), Fate::Kept(_))
+    pub(super) fn would_be_left_on(&self) -> bool {
+        matches!(Mode::decide(None, self.obstacle()), Mode::LeftOn(_))
     }
 
-    /// With a GPU, the shm provider fails its domain if the count is 0. So there even a release that
-    /// we cannot watch gets a monitor, which refuses everything. Importing can deadlock before 1.14.
-    pub(super) fn takes_our_monitor(&self) -> bool {
-        let can_import = series_of(self.name.trim_start_matches("libfabric ")) >= Some((1, 14));
-        let has_a_gpu = || GPUS.iter().any(|device| Path::new(device).exists());
-        (self.series.is_ok() || can_import && has_a_gpu()) && !self.would_be_kept()
+    pub(super) fn has_our_monitor(&self) -> bool {
+        self.settled.get().is_some_and(|settled| settled.has_our_monitor)
     }
 
     /// The setting that asks for no cache, in the environment or in `libfabric.conf`, if one does.
@@ -86,10 +83,14 @@ impl Libfabric {
         });
         // SAFETY: It is our string, or one of libfabric's.
         let monitor = unsafe { CStr::from_ptr(monitor) };
-        let is_disabled = ummunotify_stacks::libfabric_monitor_is_off(monitor.to_bytes());
-        (count == 0)
-            .then_some("FI_MR_CACHE_MAX_COUNT")
-            .or(is_disabled.then_some("FI_MR_CACHE_MONITOR"))
+        let value = |name: &str| {
+            if name.ends_with("COUNT") {
+                count.to_string()
+            } else {
+                monitor.to_string_lossy().into()
+            }
+        };
+        LIBFABRIC.declined_by(|name| Some(value(name)))
     }
 
     /// Imports our monitor, the first time that it is called. libfabric must have defined its
@@ -97,32 +98,48 @@ impl Libfabric {
     pub(super) fn settle(&'static self, is_asking: bool) -> &'static Settled {
         self.settled.get_or_init(|| {
             let declined_by = self.declined_by();
-            let mut fate = Fate::decide(declined_by, self.obstacle());
+            let mut mode = Mode::decide(declined_by, self.obstacle());
+            // A cache that we cannot watch gets a monitor that refuses everything, and so stays on for GPUs.
+            // Importing can deadlock before 1.14.
+            let may_refuse = is_asking && declined_by.is_none() && self.series >= Some((1, 14));
             let may_import =
-                if is_asking { self.takes_our_monitor() } else { fate == Fate::Watched };
-            let imported = may_import.then(|| self.import(fate == Fate::Watched));
+                mode == Mode::Watched || may_refuse && !matches!(mode, Mode::LeftOn(_));
+            let imported = may_import.then(|| self.import(mode == Mode::Watched));
             let mut errno = Watcher::open().err().map_or(libc::ENOSYS, |error| error.errno());
             if let Some(Err((refusal, reason))) = imported {
-                (errno, fate) = (refusal, Fate::decide(declined_by, Some(reason)));
+                (errno, mode) = (refusal, Mode::decide(declined_by, Some(reason)).emptied());
             }
             // It is too late to turn its cache off.
-            if let (false, Fate::Replaced(why) | Fate::Uncached(why)) = (is_asking, &fate) {
-                fate = if declined_by.is_some() { fate } else { Fate::Kept(why.clone()) };
+            if let (
+                false,
+                None,
+                Mode::Replaced(why)
+                | Mode::Uncached(why)
+                | Mode::Emptied(why)
+                | Mode::OnlyForDevices(why),
+            ) = (is_asking, declined_by, &mode)
+            {
+                mode = Mode::LeftOn(why.clone());
             }
 
-            let mut claim = Claim::new(&LIBFABRIC, &self.object, &self.name, fate.clone());
+            let mut instance = Instance::new(&LIBFABRIC, &self.object, &self.name, mode.clone());
             let import = imported.and_then(Result::ok);
-            claim.before_pin = import.map(|import| -> BeforePin {
+            instance.before_pin = import.map(|import| -> BeforePin {
                 Box::leak(Box::new(|range, is_on_demand| import.before_pin(range, is_on_demand)))
             });
-            claim.make();
-            Settled { fate, has_our_monitor: import.is_some(), errno }
+            instance.add();
+            Settled {
+                mode,
+                has_our_monitor: import.is_some(),
+                is_declined: declined_by.is_some(),
+                errno,
+            }
         })
     }
 
     fn import(&'static self, may_cache: bool) -> Result<&'static Import, (c_int, &'static str)> {
         let open = self.object.symbol(c"fi_open").ok_or((libc::ENOSYS, "it lacks fi_open"))?;
-        let is_told_of_evictions = self.series.as_ref().is_ok_and(|series| *series >= (2, 1));
+        let is_told_of_evictions = self.series >= Some((2, 1));
         // SAFETY: That is its type in `rdma/fabric.h`.
         let open = unsafe { open.cast::<OpenFn>() };
         Import::new(open, may_cache.then_some(&self.name), is_told_of_evictions)
@@ -142,11 +159,11 @@ impl Libfabric {
                 }
             }
         }
-        let Settled { fate, errno, .. } = self.settle(false);
-        if matches!(fate, Fate::Watched | Fate::Replaced(_)) {
+        let Settled { mode, errno, .. } = self.settle(false);
+        if matches!(mode, Mode::Watched | Mode::Replaced(_)) {
             return 0;
         }
-        fate.announce(&self.name);
+        mode.announce(&self.name);
         *errno
     }
 }

@@ -9,8 +9,8 @@ mod library;
 mod providers;
 
 use crate::{
-    claims::{Claim, Fate},
-    host::{is_active, politely, uncancelled, Caller, Object, PerCaller, Scope},
+    host::{is_active, preserving_thread_state, uncancelled, Caller, Object, PerCaller, Scope},
+    instances::{Instance, Mode},
     switches::{Question, Value},
 };
 use ffi::{FabricAttr, FabricFn, Fid, OpenFn, ParamGetFn};
@@ -19,7 +19,8 @@ use std::{
     cell::Cell,
     ffi::{c_char, c_int, c_void, CStr},
 };
-use ummunotify_stacks::{verdict, LIBFABRIC};
+use ummunotify_report::verdict;
+use ummunotify_stacks::LIBFABRIC;
 
 /// For whom libfabric is reading a switch.
 #[derive(Clone, Copy)]
@@ -43,9 +44,16 @@ fn on_behalf_of<R>(client: Client, work: impl FnOnce() -> R) -> R {
     result
 }
 
+const MAX_SIZE: &str = "FI_MR_CACHE_MAX_SIZE";
+const MONITOR: &str = "FI_MR_CACHE_MONITOR";
+
 pub(super) fn answer(question: &Question) -> Value {
-    let Some(library) = Libfabric::at(&question.asker) else {
-        return question.answer_without_an_adapter();
+    let Some(library) = Libfabric::at(&question.asker).filter(|_| question.is_from_the_library())
+    else {
+        let mode = question.mode_without_an_adapter();
+        // Open MPI would import a monitor of its own, and we would not see that call.
+        let mode = if question.asker.holds("opal_common_ofi") { mode.emptied() } else { mode };
+        return answer_without_our_monitor(question, question.add_the_asker(mode));
     };
     let name = question.switch.name;
     let settled = match CLIENT.get() {
@@ -53,16 +61,27 @@ pub(super) fn answer(question: &Question) -> Value {
         Client::Provider(caller) => return answer_a_provider(question, library, caller),
         // This is read before the others have been defined.
         Client::Itself if name == "FI_PREFER_SYSCONFIG" => {
-            return if library.would_be_kept() { question.users } else { question.off() };
+            return if library.would_be_left_on() { question.users } else { question.off() };
         }
         Client::Itself => library.settle(true),
     };
-    match (name, &settled.fate) {
-        (_, Fate::Kept(_)) | ("FI_EFA_MR_CACHE_ENABLE", Fate::Watched) => question.users,
+    match name {
+        MAX_SIZE | MONITOR if settled.is_declined => question.users,
+        _ if !settled.has_our_monitor => answer_without_our_monitor(question, &settled.mode),
         // Our monitor keeps ordinary memory out of the cache if it must, and GPUs' can stay in.
-        ("FI_MR_CACHE_MAX_COUNT", _) if settled.has_our_monitor => question.users,
+        MAX_SIZE | "FI_EFA_MR_CACHE_ENABLE" => question.users,
         // A name that libfabric does not know leaves ours in place, whatever its file says.
-        ("FI_MR_CACHE_MONITOR", _) if settled.has_our_monitor => Some(c"ummunotify"),
+        MONITOR => Some(c"ummunotify"),
+        _ => question.off(),
+    }
+}
+
+/// With no monitor for ordinary memory, it caches only that of GPUs.
+fn answer_without_our_monitor(question: &Question, mode: &Mode) -> Value {
+    match (question.switch.name, mode) {
+        (_, Mode::LeftOn(_)) => question.users,
+        (MONITOR, _) => Some(c"disabled"),
+        (MAX_SIZE, Mode::Replaced(_) | Mode::Uncached(_)) => question.users,
         _ => question.off(),
     }
 }
@@ -73,12 +92,18 @@ fn answer_a_provider(question: &Question, library: &Libfabric, caller: Caller) -
     if provider.is_called("libshm-fi") {
         return question.users;
     }
-    let fate = Fate::decide(library.declined_by(), Some("it is a library of its own"));
-    let (path, answer) = (provider.path(), question.answer(&fate));
-    let name =
-        format!("{} {}", library.name, path.file_name().unwrap_or_default().to_string_lossy());
-    Claim::new(&LIBFABRIC, &provider, &name, fate).make();
-    answer
+    let mode = Mode::decide(library.declined_by(), Some("it is a library of its own"));
+    // opx chooses a monitor by itself.
+    let mode = if provider.is_called("libopx") { mode.emptied() } else { mode };
+    let name = format!(
+        "{} {}",
+        library.name,
+        provider.path().file_name().unwrap_or_default().to_string_lossy()
+    );
+    answer_without_our_monitor(
+        question,
+        &Instance::new(&LIBFABRIC, &provider, &name, mode).add().mode,
+    )
 }
 
 /// What one caller would have called without us.
@@ -101,9 +126,9 @@ impl Real {
         // SAFETY: These are their types in `rdma/fabric.h` and `rdma/providers/fi_prov.h`.
         unsafe {
             Some(Self {
-                fabric: scope.real(c"fi_fabric", Some(c"FABRIC_1.1"))?.cast(),
-                param_get: scope.real(c"fi_param_get", Some(c"FABRIC_1.0"))?.cast(),
-                open: scope.real(c"fi_open", Some(c"FABRIC_1.5")).map(|open| open.cast()),
+                fabric: scope.lasting(c"fi_fabric", Some(c"FABRIC_1.1"))?.cast(),
+                param_get: scope.lasting(c"fi_param_get", Some(c"FABRIC_1.0"))?.cast(),
+                open: scope.lasting(c"fi_open", Some(c"FABRIC_1.5")).map(|open| open.cast()),
                 library,
             })
         }
@@ -115,7 +140,7 @@ impl Real {
 extern "C" fn ummunotify_rs_fabric_install(caller: Caller) -> c_int {
     const WHY: &str =
         "no shared libfabric is loaded, and we cannot reach one that is linked statically";
-    politely(|| match Libfabric::within(&Scope::of(caller)) {
+    preserving_thread_state(|| match Libfabric::within(&Scope::of(caller)) {
         _ if !is_active() => -libc::EOPNOTSUPP,
         Some(library) => -library.install(),
         None => {
@@ -158,13 +183,13 @@ unsafe extern "C" fn ummunotify_rs_fi_fabric(
     if let (0, Some(library)) = (status, real.library) {
         // SAFETY: libfabric has just accepted the attributes, so they name a provider.
         let providers = unsafe { CStr::from_ptr((*attr).providers) };
-        politely(|| providers::judge(library, &providers.to_string_lossy()));
+        preserving_thread_state(|| providers::judge(library, &providers.to_string_lossy()));
     }
     status
 }
 
-/// libfabric takes only one import, and Open MPI would fail if its own came second. So where ours
-/// goes in, `"mr_cache"` looks unsupported, as in old releases, which callers have to allow for.
+/// libfabric takes only one import, and Open MPI would fail if its own came second. So unless its
+/// cache is left on, `"mr_cache"` looks unsupported, as in old releases, which callers have to allow for.
 ///
 /// # Safety
 ///
@@ -187,7 +212,9 @@ unsafe extern "C" fn ummunotify_rs_fi_open(
     // SAFETY: libfabric, too, takes it for a string.
     let wanted = unsafe { CStr::from_ptr(name) }.to_bytes();
     let wants_cache = wanted.eq_ignore_ascii_case(ffi::MR_CACHE.to_bytes());
-    if wants_cache && library.is_some_and(|library| politely(|| library.takes_our_monitor())) {
+    if wants_cache
+        && library.is_some_and(|library| preserving_thread_state(|| !library.would_be_left_on()))
+    {
         return -libc::ENOSYS;
     }
     // SAFETY: We pass on what our caller gave us.

@@ -2,19 +2,19 @@
 
 use super::{
     ffi::*,
+    lock::ReadWriteLock,
     shortcuts::{self, Traverse},
-    turns::Turns,
 };
 use crate::{
     adapters::registry::{Record, Registry},
-    host::{politely, Caller},
-    watch::{Gate, Guard, HookLog},
+    host::{preserving_thread_state, Caller},
+    pins::{GenerationCheck, HookLog, Kind, Tracker},
 };
 use std::{
     ffi::{c_int, c_void},
     ops::Range,
     process, ptr,
-    sync::atomic::{AtomicBool, AtomicPtr, Ordering},
+    sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
 };
 
 /// Set before any module has our methods. A process has only one copy of Open MPI that we watch.
@@ -55,23 +55,33 @@ pub(super) fn watched_copy(caller: Caller) -> Option<(Traverse, bool)> {
 
 /// Whether that is the address of a registration whose end we will hear of.
 pub(super) fn has_pinned(registration: usize) -> bool {
-    CACHES.iter().any(|cache| cache.guard.knows(registration))
+    CACHES.iter().any(|cache| cache.tracker.knows(registration))
 }
 
 /// With threads, lookups and puts hold this shared, and we hold it alone to invalidate. grdma's
 /// invalidation races with both, and would miss a registration that is pinned and not yet indexed.
 /// Caches of one name share their index, so they share this too.
-static TURNS: Turns = Turns::new();
+static LOCK: ReadWriteLock = ReadWriteLock::new();
 
 static CACHES: Registry<Cache> = Registry::new();
 
 static HOOKS: HookLog = HookLog::new();
 
+/// How far into a registration its [`Bounds`] are, or 0 until one has been pinned.
+static BOUNDS_AT: AtomicUsize = AtomicUsize::new(0);
+
+fn is_in_use(registration: usize, _is_told: bool) -> bool {
+    let offset = BOUNDS_AT.load(Ordering::Relaxed);
+    // SAFETY: A registration's watch ends before the registration is freed.
+    let bounds = || unsafe { &*((registration + offset) as *const Bounds) };
+    offset != 0 && bounds().references.load(Ordering::Relaxed) > 0
+}
+
 pub(super) struct Cache {
     /// Null until it has been created, and once it has been finalized.
     module: AtomicPtr<Module>,
-    guard: &'static Guard,
-    gate: Gate,
+    tracker: &'static Tracker,
+    generation: GenerationCheck,
     resources: Resources,
 }
 
@@ -101,12 +111,21 @@ impl Cache {
         library: Library,
         create: impl FnOnce(Resources) -> *mut Module,
     ) -> Result<*mut Module, (*mut Module, String)> {
-        let guard = match politely(|| Guard::new(name, Some(&HOOKS))) {
-            Ok(guard) => guard,
+        let kind = Kind {
+            hooks: Some(&HOOKS),
+            is_in_use: Some(Box::new(is_in_use)),
+            watches_device_memory: true,
+        };
+        let tracker = match preserving_thread_state(|| Tracker::new(name, kind)) {
+            Ok(tracker) => tracker,
             Err(error) => return Err((create(resources), error.to_string())),
         };
-        let cache =
-            CACHES.add(Self { module: AtomicPtr::default(), guard, gate: guard.gate, resources });
+        let cache = CACHES.add(Self {
+            module: AtomicPtr::default(),
+            tracker,
+            generation: tracker.generation,
+            resources,
+        });
         let data = ptr::from_ref(cache).cast_mut().cast();
         let module = create(Resources { data, register_mem, deregister_mem, ..resources });
         // SAFETY: It is null, or a new module that nothing else uses yet.
@@ -125,24 +144,24 @@ impl Cache {
     /// Runs `work` while no invalidation of ours can. A forked child has none, and may find the
     /// lock held.
     fn beside_other_threads<R>(&self, opal: &Opal, work: impl FnOnce() -> R) -> R {
-        let needs_turn =
-            opal.library.has_threads.load(Ordering::Relaxed) && !self.guard.is_inherited();
-        let _turn = needs_turn.then(|| TURNS.share());
+        let needs_the_lock =
+            opal.library.has_threads.load(Ordering::Relaxed) && !self.tracker.is_inherited();
+        let _shared = needs_the_lock.then(|| LOCK.share());
         work()
     }
 
     /// Invalidates the stale registrations. It fails if we can no longer know them.
     fn refresh(&self, module: *mut Module, real: &Methods) -> bool {
-        if self.guard.is_fresh() {
+        if self.tracker.is_fresh() {
             return true;
-        } else if self.guard.is_inherited() {
+        } else if self.tracker.is_inherited() {
             return false;
         }
-        TURNS.alone(|| {
-            let Ok(stale) = self.guard.stale() else { return false };
+        LOCK.alone(|| {
+            let Ok(stale) = self.tracker.stale() else { return false };
             // SAFETY: Our caller is using the module, so it is alive.
-            self.guard.cover(&stale, |range| _ = unsafe { drop_range(real, module, range) });
-            self.guard.retire(&stale);
+            self.tracker.cover(&stale, |range| _ = unsafe { drop_range(real, module, range) });
+            self.tracker.retire(&stale);
             true
         })
     }
@@ -178,11 +197,20 @@ unsafe extern "C" fn register_mem(
     registration: Registration,
 ) -> c_int {
     // SAFETY: The data of our resources is a cache, which is never freed.
-    let Cache { guard, resources, .. } = unsafe { &*data.cast::<Cache>() };
+    let Cache { tracker, resources, .. } = unsafe { &*data.cast::<Cache>() };
     // SAFETY: We pass on what grdma gave us, with the user's own data.
     let pin = || unsafe { (resources.register_mem)(resources.data, start, len, registration) };
     let range = start..start.saturating_add(len);
-    guard.around_pin(registration.addr(), range, pin, |&status| status == SUCCESS)
+    if BOUNDS_AT.load(Ordering::Relaxed) == 0 {
+        let mut offsets = (0..=resources.registration_size.saturating_sub(size_of::<Bounds>()))
+            .step_by(size_of::<usize>());
+        // SAFETY: It is within the registration, which nobody else has yet.
+        let bounds = |offset: &usize| unsafe { &*registration.byte_add(*offset).cast::<Bounds>() };
+        let found =
+            offsets.find(|it| (bounds(it).first, bounds(it).last) == (start, range.end - 1));
+        BOUNDS_AT.store(found.unwrap_or(0), Ordering::Relaxed);
+    }
+    tracker.around_pin(registration.addr(), range, pin, |&status| status == SUCCESS)
 }
 
 /// # Safety
@@ -190,9 +218,9 @@ unsafe extern "C" fn register_mem(
 /// Only for grdma to call, with the resources from [`Cache::create`].
 unsafe extern "C" fn deregister_mem(data: *mut c_void, registration: Registration) -> c_int {
     // SAFETY: The data of our resources is a cache, which is never freed.
-    let Cache { guard, resources, .. } = unsafe { &*data.cast::<Cache>() };
+    let Cache { tracker, resources, .. } = unsafe { &*data.cast::<Cache>() };
     shortcuts::forget(registration.addr());
-    politely(|| guard.unpinned(registration.addr()));
+    preserving_thread_state(|| tracker.unpinned(registration.addr()));
     // SAFETY: We pass on what grdma gave us, with the user's own data.
     unsafe { (resources.deregister_mem)(resources.data, registration) }
 }
@@ -211,9 +239,9 @@ unsafe extern "C" fn get(
     // SAFETY: This is such a method.
     let opal = unsafe { opal() };
     let next = match CACHES.recent(module.addr()) {
-        Some(cache) if cache.gate.is_open() => {
+        Some(cache) if cache.generation.is_current() => {
             match opal.library.has_threads.load(Ordering::Relaxed) {
-                true => get_in_turn,
+                true => get_under_the_lock,
                 false => opal.methods.get,
             }
         }
@@ -225,9 +253,9 @@ unsafe extern "C" fn get(
 
 /// # Safety
 ///
-/// As for [`get`], once that has found the gate open.
+/// As for [`get`], once that has found the generation current.
 #[inline(never)]
-unsafe extern "C" fn get_in_turn(
+unsafe extern "C" fn get_under_the_lock(
     module: *mut Module,
     start: usize,
     len: usize,
@@ -235,9 +263,9 @@ unsafe extern "C" fn get_in_turn(
     access: i32,
     out: *mut Registration,
 ) -> c_int {
-    let turn = TURNS.try_share();
+    let shared = LOCK.try_share();
     // SAFETY: This is part of such a method.
-    let next = if turn.is_some() { unsafe { opal() }.methods.get } else { get_carefully };
+    let next = if shared.is_some() { unsafe { opal() }.methods.get } else { get_carefully };
     // SAFETY: We pass on what our caller gave us.
     unsafe { next(module, start, len, flags, access, out) }
 }
@@ -256,7 +284,8 @@ unsafe extern "C" fn get_carefully(
 ) -> c_int {
     // SAFETY: This is part of such a method.
     let (cache, opal) = (of(module), unsafe { opal() });
-    let is_sure = cache.gate.is_open() || politely(|| cache.refresh(module, &opal.methods));
+    let is_sure = cache.generation.is_current()
+        || preserving_thread_state(|| cache.refresh(module, &opal.methods));
     let (flags, get) = (if is_sure { flags } else { flags | FLAG_CACHE_BYPASS }, opal.methods.get);
     // SAFETY: We pass on what our caller gave us.
     cache.beside_other_threads(opal, || unsafe { get(module, start, len, flags, access, out) })
@@ -269,7 +298,7 @@ unsafe extern "C" fn put(module: *mut Module, registration: Registration) -> c_i
     // SAFETY: This is such a method.
     let opal = unsafe { opal() };
     let next = if opal.library.has_threads.load(Ordering::Relaxed) {
-        put_in_turn
+        put_under_the_lock
     } else {
         opal.methods.put
     };
@@ -281,13 +310,13 @@ unsafe extern "C" fn put(module: *mut Module, registration: Registration) -> c_i
 ///
 /// As for [`get`].
 #[inline(never)]
-unsafe extern "C" fn put_in_turn(module: *mut Module, registration: Registration) -> c_int {
+unsafe extern "C" fn put_under_the_lock(module: *mut Module, registration: Registration) -> c_int {
     // SAFETY: This is part of such a method.
     let opal = unsafe { opal() };
     // SAFETY: We pass on what our caller gave us.
     let put = || unsafe { (opal.methods.put)(module, registration) };
-    match TURNS.try_share() {
-        Some(_turn) => put(),
+    match LOCK.try_share() {
+        Some(_shared) => put(),
         None => of(module).beside_other_threads(opal, put),
     }
 }
@@ -313,7 +342,7 @@ unsafe extern "C" fn finalize(module: *mut Module) {
     cache.beside_other_threads(opal, || {
         cache.module.store(ptr::null_mut(), Ordering::Release);
         // grdma does not deregister what is still in use.
-        politely(|| cache.guard.clear());
+        preserving_thread_state(|| cache.tracker.clear());
         shortcuts::forget_all();
         // SAFETY: We pass on what our caller gave us.
         unsafe { (opal.methods.finalize)(module) }

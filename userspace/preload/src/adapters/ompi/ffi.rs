@@ -3,11 +3,15 @@
 use std::ffi::{c_char, c_int, c_void};
 
 pub(super) const SUCCESS: c_int = 0;
+pub(super) const ERROR: c_int = -1;
 pub(super) const FLAG_CACHE_BYPASS: u32 = 1;
+pub(super) const FLAG_ACCELERATOR_MEMORY: u32 = 8;
 
 pub(super) type Registration = *mut c_void;
 pub(super) type RegisterMem =
     unsafe extern "C" fn(*mut c_void, usize, usize, Registration) -> c_int;
+pub(super) type Get =
+    unsafe extern "C" fn(*mut Module, usize, usize, u32, i32, *mut Registration) -> c_int;
 pub(super) type Init = unsafe extern "C" fn(*mut Resources) -> *mut Module;
 pub(super) type Create =
     unsafe extern "C" fn(*const c_char, *mut c_void, *mut Resources) -> *mut Module;
@@ -33,8 +37,7 @@ pub(super) struct Module {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Methods {
-    pub(super) get:
-        unsafe extern "C" fn(*mut Module, usize, usize, u32, i32, *mut Registration) -> c_int,
+    pub(super) get: Get,
     pub(super) put: unsafe extern "C" fn(*mut Module, Registration) -> c_int,
     /// Nothing calls it.
     pub(super) find: usize,
@@ -49,4 +52,13 @@ pub(super) struct Component {
     pub(super) name: [u8; 64],
     rest: [u8; 116],
     pub(super) init: Option<Init>,
+}
+
+/// The end of `mca_rcache_base_registration_t`. What comes before it is longer in a debug build.
+#[repr(C)]
+pub(super) struct Bounds {
+    pub(super) first: usize,
+    pub(super) last: usize,
+    allocation: usize,
+    pub(super) references: std::sync::atomic::AtomicI32,
 }

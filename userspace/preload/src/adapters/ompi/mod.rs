@@ -6,12 +6,12 @@
 
 mod cache;
 mod ffi;
+mod lock;
 mod shortcuts;
-mod turns;
 
 use crate::{
-    claims::{Claim, Fate},
-    host::{is_active, politely, uncancelled, Caller, Object, Scope, Symbol},
+    host::{is_active, preserving_thread_state, uncancelled, Caller, Object, Scope, Symbol},
+    instances::{Instance, Mode},
     switches::{self, Question, Value},
 };
 use cache::{Cache, Library};
@@ -24,7 +24,8 @@ use std::{
         OnceLock,
     },
 };
-use ummunotify_stacks::{verdict, OPEN_MPI};
+use ummunotify_report::verdict;
+use ummunotify_stacks::OPEN_MPI;
 
 /// grdma's own constructor, once we have replaced it.
 static REAL_INIT: OnceLock<Init> = OnceLock::new();
@@ -43,7 +44,7 @@ impl Opal {
         let text = |symbol: Symbol| unsafe { CStr::from_ptr(symbol.cast()) }.to_string_lossy();
         let version = object.symbol(c"opal_version_string").map(text);
         let version = version.unwrap_or("of an unknown version".into());
-        let library = OPEN_MPI.check(&version).and_then(|_| {
+        let library = OPEN_MPI.obstacle(&version).map_or(Ok(()), Err).and_then(|()| {
             take_over_the_constructor(&object)?;
             let flag = object.symbol(c"opal_uses_threads").ok_or("it lacks opal_uses_threads")?;
             let walk = object.symbol(shortcuts::TRAVERSE).ok_or("it lacks an interval tree")?;
@@ -54,10 +55,12 @@ impl Opal {
         Self { name: format!("Open MPI {version} rcache"), object, library }
     }
 
-    fn decide(&self, declined_by: Option<&str>) -> Fate {
-        let fate = Fate::decide(declined_by, self.library.as_ref().err().map(String::as_str));
-        Claim::new(&OPEN_MPI, &self.object, &self.name, fate.clone()).make();
-        fate
+    fn decide(&self, declined_by: Option<&str>) -> Mode {
+        let mode = Mode::decide(declined_by, self.library.as_ref().err().map(String::as_str));
+        let mut instance = Instance::new(&OPEN_MPI, &self.object, &self.name, mode.clone());
+        instance.has_a_cache = mode.is_on();
+        instance.add();
+        mode
     }
 
     /// `opal_leave_pinned` and `opal_leave_pinned_pipeline`, either of which turns the cache on.
@@ -70,19 +73,19 @@ impl Opal {
     }
 
     /// Decides again, now that Open MPI has read its files too, some of which win over any variable.
-    fn settle(&self) -> Fate {
+    fn settle(&self) -> Mode {
         let settings = self.settings();
         let is_off =
             settings.is_some_and(|(on, piped)| on.load(Relaxed) == 0 && !piped.load(Relaxed));
-        let fate = match Claim::of(&OPEN_MPI, &self.object).map(|claim| &claim.fate) {
-            Some(fate) if !fate.is_on() && is_off => return fate.clone(),
+        let mode = match Instance::of(&OPEN_MPI, &self.object).map(|instance| &instance.mode) {
+            Some(mode) if !mode.is_on() && is_off => return mode.clone(),
             _ => self.decide(is_off.then_some("mpi_leave_pinned")),
         };
-        if let Some((on, piped)) = settings.filter(|_| !fate.is_on()) {
+        if let Some((on, piped)) = settings.filter(|_| !mode.is_on()) {
             on.store(0, Relaxed);
             piped.store(false, Relaxed);
         }
-        fate
+        mode
     }
 
     /// Calls `create`, with our resources in place of the user's if the cache is to be watched.
@@ -95,12 +98,17 @@ impl Opal {
         resources: *mut Resources,
         create: impl FnOnce(*mut Resources) -> *mut Module,
     ) -> *mut Module {
-        let fate = politely(|| self.settle());
-        let (Fate::Watched, Ok(library)) = (&fate, &self.library) else {
-            if fate.is_on() {
-                politely(|| fate.announce(&self.name));
+        let mode = preserving_thread_state(|| self.settle());
+        let (Mode::Watched, Ok(library)) = (&mode, &self.library) else {
+            if mode.is_on() {
+                preserving_thread_state(|| mode.announce(&self.name));
             }
-            return create(resources);
+            let module = create(resources);
+            if matches!(mode, Mode::OnlyForDevices(_)) {
+                // SAFETY: It is null, or a new module of a release whose layout we know.
+                unsafe { module.as_mut() }.into_iter().for_each(keep_only_for_devices);
+            }
+            return module;
         };
         // SAFETY: The release is one whose layout we know.
         let real = unsafe { *resources };
@@ -110,10 +118,30 @@ impl Opal {
         let watched =
             Cache::create(&self.name, real, library.clone(), |mut ours| create(&mut ours));
         watched.unwrap_or_else(|(module, reason)| {
-            politely(|| verdict::unknown(&self.name, &reason));
+            preserving_thread_state(|| verdict::unknown(&self.name, &reason));
             module
         })
     }
+}
+
+/// Has ordinary memory bypass the cache, which checks a GPU's memory by itself.
+fn keep_only_for_devices(module: &mut Module) {
+    static REAL: OnceLock<Get> = OnceLock::new();
+    unsafe extern "C" fn get(
+        module: *mut Module,
+        start: usize,
+        len: usize,
+        flags: u32,
+        access: i32,
+        out: *mut Registration,
+    ) -> i32 {
+        let flags =
+            if flags & FLAG_ACCELERATOR_MEMORY == 0 { flags | FLAG_CACHE_BYPASS } else { flags };
+        // SAFETY: We pass on what our caller gave us.
+        REAL.get().map_or(ERROR, |real| unsafe { real(module, start, len, flags, access, out) })
+    }
+    REAL.get_or_init(|| module.methods.get);
+    module.methods.get = get;
 }
 
 pub(super) fn answer(question: &Question) -> Value {
@@ -140,7 +168,8 @@ fn take_over_the_constructor(opal: &Object) -> Result<(), String> {
 /// Only for Open MPI to call, as grdma's constructor.
 unsafe extern "C" fn init(resources: *mut Resources) -> *mut Module {
     let Some(&real) = REAL_INIT.get() else { return ptr::null_mut() };
-    let Some(opal) = politely(|| Object::holding(real as usize).map(Opal::new)) else {
+    let Some(opal) = preserving_thread_state(|| Object::holding(real as usize).map(Opal::new))
+    else {
         return ptr::null_mut();
     };
     // SAFETY: These are grdma's resources, and its constructor.
@@ -157,9 +186,12 @@ unsafe extern "C" fn ummunotify_rs_mca_rcache_base_module_create(
     resources: *mut Resources,
     caller: Caller,
 ) -> *mut Module {
-    let real = politely(|| Scope::of(caller).real(c"mca_rcache_base_module_create", None));
+    let real =
+        preserving_thread_state(|| Scope::of(caller).real(c"mca_rcache_base_module_create", None));
     let Some(real) = real else { return ptr::null_mut() };
-    let opal = politely(|| Object::holding(real.address()).filter(|_| is_active()).map(Opal::new));
+    let opal = preserving_thread_state(|| {
+        Object::holding(real.address()).filter(|_| is_active()).map(Opal::new)
+    });
     // SAFETY: That is its type, and we pass on what our caller gave us, or resources that wrap it.
     let create = |resources| unsafe { real.cast::<Create>()(name, data, resources) };
     // SAFETY: Open MPI, too, takes it for a string.
@@ -170,7 +202,9 @@ unsafe extern "C" fn ummunotify_rs_mca_rcache_base_module_create(
         (None, _) | (_, b"gpusm" | b"rgpusm") => create(resources),
         (Some(opal), other) => {
             let name = format!("{} {}", opal.name, String::from_utf8_lossy(other));
-            politely(|| verdict::unknown(&name, "we know only the grdma kind of cache"));
+            preserving_thread_state(|| {
+                verdict::unknown(&name, "we know only the grdma kind of cache")
+            });
             create(resources)
         }
     })

@@ -5,7 +5,7 @@
 //! threads, another could end it meanwhile, so there we offer nothing.
 
 use super::cache;
-use crate::host::{politely, Caller, PerCaller};
+use crate::host::{preserving_thread_state, Caller, PerCaller};
 use std::{
     ffi::{c_int, c_void, CStr},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
@@ -93,7 +93,7 @@ unsafe extern "C" fn pass_on(
     static CALLERS: PerCaller<Option<Traverse>> = PerCaller::new();
     // SAFETY: That is its type, and we pass on what our caller gave us.
     unsafe {
-        let real = CALLERS.get(caller, |scope| Some(scope.real(TRAVERSE, None)?.cast()));
+        let real = CALLERS.get(caller, |scope| Some(scope.lasting(TRAVERSE, None)?.cast()));
         real.map_or(0, |real| real(tree, low, high, is_partial, action, context))
     }
 }
@@ -134,7 +134,7 @@ unsafe extern "C" fn look_up(
     let mut spy: Spy = (action, context, 0);
     // SAFETY: We pass on what our caller gave us, with its action behind ours.
     let found = unsafe { real(tree, low, high, false, show, (&raw mut spy).cast()) };
-    if found == 1 && politely(|| cache::has_pinned(spy.2)) {
+    if found == 1 && preserving_thread_state(|| cache::has_pinned(spy.2)) {
         shortcut.tree.store(tree, Relaxed);
         shortcut.registration.store(spy.2, Relaxed);
         shortcut.ends.store(place(&ENDS, spy.2).load(Relaxed), Relaxed);

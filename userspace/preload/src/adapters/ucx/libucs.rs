@@ -1,11 +1,11 @@
-//! The copy of libucs that one caller uses, and the layouts of its releases.
+//! The copy of libucs that one caller uses.
 
-use crate::host::{Caller, Handle, Object, PerCaller, Scope};
+use crate::host::{dynamic::bindings, Caller, Handle, Object, PerCaller, Scope};
 use std::{
     ffi::{c_char, c_int, c_void, CStr, CString},
     os::unix::ffi::OsStringExt,
 };
-use ummunotify_stacks::{Series, UCX};
+use ummunotify_stacks::{series_of, Series};
 
 /// `ucs_status_t`, which is a packed enum.
 pub(super) type Status = i8;
@@ -14,7 +14,6 @@ pub(super) const ERR_UNSUPPORTED: Status = -22;
 
 pub(super) const EVENT_VM_UNMAPPED: c_int = 1 << 17;
 pub(super) const EVENT_FLAG_NO_INSTALL: c_int = 1 << 24;
-pub(super) const FLAG_PURGE_ON_FORK: usize = 1 << 1;
 
 /// `ucs_pgt_region_t`, with which every region starts.
 #[repr(C)]
@@ -24,32 +23,15 @@ pub(super) struct Region {
 }
 
 pub(super) type Rcache = usize;
+/// Its context, cache, argument, region and flags, and one word more for a later release.
 pub(super) type MemReg =
-    unsafe extern "C" fn(*mut c_void, Rcache, *mut c_void, *mut Region, u16) -> Status;
-pub(super) type MemDereg = unsafe extern "C" fn(*mut c_void, Rcache, *mut Region);
+    unsafe extern "C" fn(usize, Rcache, usize, *mut Region, usize, usize) -> Status;
+pub(super) type MemDereg = unsafe extern "C" fn(usize, Rcache, *mut Region, usize);
 pub(super) type Lookup = unsafe extern "C" fn(usize, usize) -> *mut Region;
 /// Tells every cache of an unmap. Any thread may call it, under any of UCX's locks.
 pub(super) type VmMunmap = unsafe extern "C" fn(usize, usize);
 /// The event is an address and a length.
 pub(super) type EventHandler = unsafe extern "C" fn(c_int, *const [usize; 2], *mut c_void);
-
-/// Where things are in `ucs_rcache_params_t` and `ucs_rcache_ops_t`, in words.
-#[derive(Clone, Copy)]
-pub(super) struct Layout {
-    /// The index of `ucm_events`. The operations, a context and the flags come next.
-    pub(super) events: usize,
-    pub(super) params_len: usize,
-    /// They start with `mem_reg` and `mem_dereg`.
-    pub(super) ops_len: usize,
-}
-
-impl Layout {
-    fn of(series: Series) -> Self {
-        // 1.17 took two alignments out of the parameters, and 1.18 added the operation `merge`.
-        let events = if series < (1, 17) { 3 } else { 1 };
-        Self { events, params_len: events + 7, ops_len: if series < (1, 18) { 3 } else { 4 } }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Libucs {
@@ -68,59 +50,94 @@ impl Libucs {
     }
 
     fn find(scope: &Scope) -> Option<Self> {
+        /// A release that lacks the function has no caller of it either.
+        unsafe extern "C" fn find_nothing(_: usize, _: usize) -> *mut Region {
+            std::ptr::null_mut()
+        }
         // SAFETY: These are their types in `ucs/memory/rcache.h` and `ucs/datastruct/pgtable.h`.
         unsafe {
             Some(Self {
-                create: scope.real(c"ucs_rcache_create", None)?.cast(),
-                destroy: scope.real(c"ucs_rcache_destroy", None)?.cast(),
-                get: scope.real(c"ucs_rcache_get", None)?.cast(),
-                lookup: scope.real(c"ucs_pgtable_lookup", None)?.cast(),
+                create: scope.lasting(c"ucs_rcache_create", None)?.cast(),
+                destroy: scope.lasting(c"ucs_rcache_destroy", None)?.cast(),
+                get: scope.lasting(c"ucs_rcache_get", None)?.cast(),
+                lookup: scope
+                    .lasting(c"ucs_pgtable_lookup", None)
+                    .map_or(find_nothing, |it| it.cast()),
             })
         }
     }
 
-    /// The library itself, which an interposer of one function does not hide.
     pub(super) fn object(&self) -> Option<Object> {
-        Object::holding(self.lookup as usize)
+        Object::holding(self.destroy as usize)
     }
 }
 
-pub(super) fn vm_munmap(libucs: &Object) -> Option<VmMunmap> {
-    // SAFETY: That is its type in `ucm/api/ucm.h`.
-    libucs.symbol(c"ucm_vm_munmap").map(|function| unsafe { function.cast() })
-}
-
-/// What watching a cache needs, besides.
-pub(super) struct Release {
-    pub(super) series: Series,
-    pub(super) layout: Layout,
+/// What telling and watching a cache need, besides.
+#[derive(Clone, Copy)]
+pub(super) struct Tools {
+    pub(super) vm_munmap: VmMunmap,
     pub(super) set_event_handler:
         unsafe extern "C" fn(c_int, c_int, EventHandler, *mut c_void) -> Status,
+    pub(super) hold: unsafe extern "C" fn(Rcache, *mut Region),
 }
 
-impl Release {
-    /// Returns what to call it, and how to watch it or why we cannot.
-    pub(super) fn of(libucs: &Object) -> (String, Result<Self, String>) {
-        let Some(version) = version_beside(libucs) else {
-            let reason = "its version is unknown, since no libucp is beside it";
-            return (format!("UCX ({})", libucs.path().display()), Err(reason.into()));
-        };
-        let release = UCX.check(&version).and_then(|series| {
-            let function = vm_munmap(libucs).and(libucs.symbol(c"ucm_set_event_handler"));
-            // SAFETY: That is its type in `ucm/api/ucm.h`.
-            let set_event_handler = unsafe { function.ok_or("it lacks libucm")?.cast() };
-            Ok(Self { series, layout: Layout::of(series), set_event_handler })
-        });
-        (format!("UCX {version}"), release)
+impl Tools {
+    pub(super) fn of(libucs: &Object) -> Option<Self> {
+        // SAFETY: These are their types in `ucm/api/ucm.h` and `ucs/memory/rcache.h`.
+        unsafe {
+            Some(Self {
+                vm_munmap: libucs.symbol(c"ucm_vm_munmap")?.cast(),
+                set_event_handler: libucs.symbol(c"ucm_set_event_handler")?.cast(),
+                hold: libucs.symbol(c"ucs_rcache_region_hold")?.cast(),
+            })
+        }
+    }
+}
+
+/// What to call it, and its release if we can tell.
+pub(super) fn identify(libucs: &Object) -> (String, Option<Series>) {
+    match libucp_beside(libucs).and_then(|libucp| libucp.symbol(GET_VERSION)).map(version) {
+        Some(version) => (format!("UCX {version}"), series_of(&version)),
+        None => (format!("UCX ({})", libucs.path().display()), None),
     }
 }
 
 /// Only libucp tells its version.
-fn version_beside(libucs: &Object) -> Option<String> {
-    let version = libucp_beside(libucs)?.symbol(c"ucp_get_version_string")?;
+const GET_VERSION: &CStr = c"ucp_get_version_string";
+
+fn version(function: crate::host::Symbol) -> String {
     // SAFETY: It takes nothing, and returns a static string.
-    let version = unsafe { CStr::from_ptr(version.cast::<extern "C" fn() -> *const c_char>()()) };
-    Some(version.to_string_lossy().into_owned())
+    unsafe { CStr::from_ptr(function.cast::<extern "C" fn() -> *const c_char>()()) }
+        .to_string_lossy()
+        .into()
+}
+
+/// Says why UCP could hit without asking us, if it could. From 1.14 it has the lookup inline, but for one call.
+pub(super) fn obstacle(libucs: &Object) -> Option<&'static str> {
+    let hits_unseen = |libucp: &Object| {
+        let is_old = || {
+            libucp
+                .own_symbol(GET_VERSION)
+                .and_then(|it| series_of(&version(it)))
+                .is_some_and(|it| it < (1, 14))
+        };
+        let lookups = bindings(&[c"ucs_pgtable_lookup"], |object| object == libucp);
+        lookups.iter().any(|it| it.passes_us_by()) || lookups.is_empty() && !is_old()
+    };
+    let is_its_libucp = |it: &&Object| {
+        it.is_called("libucp")
+            && it
+                .symbol(c"ucs_rcache_region_hold")
+                .is_some_and(|hold| libucs.span.contains(&hold.address()))
+    };
+    if Tools::of(libucs).is_none() {
+        return Some("it lacks the functions with which we would tell it of a change");
+    }
+    let all = Object::all();
+    all.iter()
+        .filter(is_its_libucp)
+        .any(hits_unseen)
+        .then_some("its lookups make no call that we can see")
 }
 
 /// The libucp in the same folder, which is loaded if need be.
@@ -130,7 +147,7 @@ pub(super) fn libucp_beside(libucs: &Object) -> Option<Handle> {
     let is_beside =
         |other: &Object| other.is_called("libucp") && folder(other).as_ref() == Some(&home);
     match Object::all().into_iter().find(is_beside) {
-        Some(loaded) => loaded.open(),
+        Some(loaded) => Handle::of(&loaded),
         None => Handle::open(
             &CString::new(home.join("libucp.so.0").into_os_string().into_vec()).ok()?,
             true,

@@ -1,4 +1,4 @@
-//! Watches UCX's registration caches. Its own hooks stay on.
+//! Watches UCX's registration caches, in any release. Its own hooks stay on.
 //!
 //! | interposed | does |
 //! | --- | --- |
@@ -12,10 +12,11 @@
 
 mod cache;
 mod create;
+mod fields;
 mod libucs;
 mod settings;
 
-use crate::host::{politely, uncancelled, Caller};
+use crate::host::{preserving_thread_state, uncancelled, Caller};
 use cache::CACHES;
 use libucs::*;
 pub(super) use settings::answer;
@@ -29,7 +30,7 @@ unsafe extern "C" fn ummunotify_rs_ucs_rcache_destroy(rcache: Rcache, caller: Ca
     let (Some(libucs), cache) = (Libucs::of(caller), CACHES.find(rcache)) else { return };
     // SAFETY: We pass on what our caller gave us.
     uncancelled(|| unsafe { (libucs.destroy)(rcache) });
-    cache.inspect(|cache| politely(|| cache.end()));
+    cache.inspect(|cache| preserving_thread_state(|| cache.end()));
 }
 
 /// # Safety
@@ -53,7 +54,7 @@ unsafe extern "C" fn ummunotify_rs_ucs_rcache_get(
     // SAFETY: We pass on what our caller gave us.
     let get = || unsafe { (libucs.get)(rcache, start, len, a, b, c, d) };
     match cache {
-        Some(cache) if !cache.is_open() => cache.refresh(start..start.saturating_add(len), get),
+        Some(cache) if !cache.is_current() => cache.refresh(start..start.saturating_add(len), get),
         _ => get(),
     }
 }
@@ -71,7 +72,7 @@ unsafe extern "C" fn ummunotify_rs_ucs_pgtable_lookup(
 ) -> *mut Region {
     match CACHES.recent(table) {
         // SAFETY: We pass on what our caller gave us.
-        Some(cache) if cache.is_open() => unsafe { (cache.libucs.lookup)(table, address) },
+        Some(cache) if cache.is_current() => unsafe { (cache.libucs.lookup)(table, address) },
         // SAFETY: As above.
         _ => unsafe { look_up_carefully(table, address, caller) },
     }

@@ -2,9 +2,9 @@
 
 use super::libucs::*;
 use crate::{
-    claims::{Claim, Fate},
     host::{uncancelled, Caller, Object},
-    switches::{Question, Value},
+    instances::{Instance, Mode},
+    switches::{self, Question, Value},
 };
 use std::{
     cell::Cell,
@@ -29,21 +29,34 @@ pub(crate) fn answer(question: &Question) -> Value {
         return question.users;
     }
 
-    let (stack, release) = Release::of(libucs);
-    excuse_our_variables(libucs, release.as_ref().is_ok_and(|release| release.series < (1, 13)));
+    let (stack, series) = identify(libucs);
+    excuse_our_variables(libucs, series.is_some_and(|series| series < (1, 13)));
     // UCX would warn of a variable that it has not read, so the main one always gets a value.
     let setting = question.users.or_else(|| is_main.then(|| setting_in_files(libucs)).flatten());
-    let is_declined = setting.is_some_and(|it| question.switch.is_declined_by(it.to_bytes()));
-    let unbound = "its calls are bound past us, as under RTLD_DEEPBIND";
-    let obstacle = release.as_ref().err().map(String::as_str);
-    let obstacle = obstacle.or((!IS_BOUND_TO_US.get()).then_some(unbound));
-    let fate = Fate::decide(is_declined.then_some(name), obstacle);
-    let answer = if fate.is_on() { setting } else { question.off() };
+    let declined_by = UCX.declined_by(|it| match setting {
+        Some(setting) if it == name => Some(setting.to_string_lossy().into()),
+        _ => switches::users_text(it),
+    });
+    let unbound =
+        (!IS_BOUND_TO_US.get()).then_some("its calls are bound past us, as under RTLD_DEEPBIND");
+    let obstacle = unbound.or_else(|| obstacle(libucs));
+    let may_crash = series.is_none_or(|series| ((1, 16)..=(1, 21)).contains(&series));
+    let why = obstacle.map(|it| {
+        UCX.cost.filter(|_| may_crash).map_or(it.into(), |cost| format!("{it}, and so {cost}"))
+    });
+    let mode = Mode::decide(declined_by, why.as_deref());
+    // We meet any cache that it creates all the same.
+    let is_the_users =
+        mode.is_on() || obstacle.is_none() || name == "UCX_RNDV_THRESH" && !may_crash;
     // knem does not pin through libibverbs.
-    if name != "UCX_KNEM_RCACHE" {
-        Claim::new(&UCX, libucs, &stack, fate).make();
+    if !matches!(name, "UCX_KNEM_RCACHE" | "UCX_RNDV_THRESH") {
+        Instance::new(&UCX, libucs, &stack, mode).add();
     }
-    answer
+    if is_the_users {
+        setting
+    } else {
+        question.off()
+    }
 }
 
 /// Keeps UCX's warning of unused variables from naming ours. It keeps the prefixes that it has
@@ -115,7 +128,7 @@ unsafe extern "C" fn ummunotify_rs_ucs_config_parser_fill_opts(
     type Fill = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> Status;
     static CALLERS: crate::host::PerCaller<Option<Fill>> = crate::host::PerCaller::new();
     // SAFETY: Passing on an argument too many does no harm.
-    let real = CALLERS.get(caller, |scope| Some(unsafe { scope.real(NAME, None)?.cast() }));
+    let real = CALLERS.get(caller, |scope| Some(unsafe { scope.lasting(NAME, None)?.cast() }));
     let Some(real) = real else { return ERR_UNSUPPORTED };
     let outer = IS_BOUND_TO_US.replace(true);
     // SAFETY: We pass on what our caller gave us.

@@ -288,6 +288,13 @@ impl<P: Payload> Deref for Reference<P> {
     }
 }
 
+impl<P: Payload> Reference<P> {
+    /// Whether there is no other. It is for an entry that has never been live.
+    pub(crate) fn is_the_last(&self) -> bool {
+        self.balance.load(Acquire) == 1
+    }
+}
+
 impl<P: Payload> Clone for Reference<P> {
     fn clone(&self) -> Self {
         self.balance.fetch_add(1, Relaxed);

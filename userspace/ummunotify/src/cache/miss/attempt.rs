@@ -70,6 +70,11 @@ pub(super) unsafe fn attempt<B: Backend>(
         if let Some(frames) = core.config.frames.as_ref().filter(|_| claim.is_trusted) {
             frames.record(claim.id, &want.range)?;
         }
+        let huge_pages = core.config.huge_pages.as_ref().filter(|_| claim.is_trusted);
+        if let Some(Err(unwanted)) = huge_pages.map(|it| it.admit(&want.range)) {
+            claim.is_trusted = false;
+            core.edit(|ledger, retired| ledger.invalidate(&unwanted, retired));
+        }
         core.catch_up()?;
         let (entry, is_live) = claim.fill(want, Pinned { registration, core: core.clone() });
         if is_live {

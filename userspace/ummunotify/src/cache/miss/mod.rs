@@ -1,6 +1,7 @@
 //! The miss: [`plan`] chooses what to try, and each [`attempt`] claims, watches, pins and fills.
 
 mod attempt;
+pub(super) mod huge_pages;
 mod plan;
 mod pressure;
 

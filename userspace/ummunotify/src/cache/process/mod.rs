@@ -33,6 +33,8 @@ pub(super) trait Sibling: Send + Sync {
     fn is_releasing(&self) -> bool;
     /// Releases the pins of freed memory. Returns whether some must wait for a later call.
     fn reap(&self) -> bool;
+    /// The same for a GPU's memory, of which no event tells. Returns whether it has any.
+    fn reap_gpu_memory(&self) -> bool;
     /// Evicts the entries whose pages a child would lack.
     fn prepare_for_a_fork(&self);
     /// Prints its counts, if it was asked to.

@@ -20,7 +20,16 @@ const HEAD_START: Duration = Duration::from_millis(1);
 /// How soon the thread comes back for what it could not finish.
 const SOON: Duration = Duration::from_millis(20);
 
+const BETWEEN_GPU_CHECKS: Duration = Duration::from_millis(100);
+
 const BETWEEN_COUNTS: Duration = Duration::from_millis(900);
+
+/// When the thread last did what no event asks for.
+struct Chores {
+    count: Instant,
+    gpu_check: Instant,
+    has_gpu_memory: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Reaping {
@@ -54,10 +63,11 @@ impl Process {
         let mut thread = self.reaping.thread();
         // Whoever has closed a cache's descriptor may have closed the thread's too.
         if thread.as_ref().and_then(Reaper::fd).is_none() {
-            let (set, mut counted) =
-                (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failure)?, Instant::now());
+            let set = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failure)?;
+            let mut last =
+                Chores { count: Instant::now(), gpu_check: Instant::now(), has_gpu_memory: false };
             *thread = Some(Reaper::ticking(set.0.as_fd(), move |woken| {
-                Some(self.reap(woken, &mut counted))
+                Some(self.reap(woken, &mut last))
             })?);
         }
         let set = thread.as_ref().and_then(Reaper::fd).map_or(-1, |set| set.as_raw_fd());
@@ -70,7 +80,7 @@ impl Process {
     }
 
     /// `woken` is the epoll set, if that is readable. Returns how long to sleep at most.
-    fn reap(&self, woken: Option<BorrowedFd<'_>>, counted: &mut Instant) -> Duration {
+    fn reap(&self, woken: Option<BorrowedFd<'_>>, last: &mut Chores) -> Duration {
         if let Some(set) = woken {
             thread::sleep(HEAD_START);
             let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
@@ -81,18 +91,23 @@ impl Process {
         let mut has_more = self.reaping.pauses.load(SeqCst) > 0;
         if !has_more {
             self.each(|cache| has_more |= cache.reap());
-            if counted.elapsed() > BETWEEN_COUNTS {
-                *counted = Instant::now();
+            if last.gpu_check.elapsed() >= BETWEEN_GPU_CHECKS {
+                (last.gpu_check, last.has_gpu_memory) = (Instant::now(), false);
+                self.each(|cache| last.has_gpu_memory |= cache.reap_gpu_memory());
+            }
+            if last.count.elapsed() > BETWEEN_COUNTS {
+                last.count = Instant::now();
                 self.pool.recount();
                 while self.evict_from_pool(self.pool.bytes().saturating_sub(self.pool.share()), 0) {
                 }
             }
         }
         self.reaping.is_busy.store(false, SeqCst);
-        if has_more {
-            return SOON;
+        match (has_more, last.has_gpu_memory) {
+            (true, _) => SOON,
+            (false, true) => BETWEEN_GPU_CHECKS,
+            (false, false) => Duration::MAX,
         }
-        Duration::MAX
     }
 }
 

@@ -6,7 +6,6 @@
 
 use super::{await_a_moment, reaping, Sibling};
 use crate::{
-    backend::raw_verbs,
     cache::{
         core::{Core, Pinned},
         setup::{settings, Config},
@@ -95,7 +94,7 @@ pub(in crate::cache) fn expect_visits<B: Backend>(core: &Core<B>) {
         else {
             return;
         };
-        core.visitors().hides_pages.store(raw_verbs::hides_pages_from_children(), Relaxed);
+        core.visitors().hides_pages.store(core.backend().hides_pages_from_children(), Relaxed);
         reaping::install_handlers();
         if core.config.has_a_reaper && core.process.reap_for(monitor.as_fd()).is_err() {
             core.ledger().do_without_a_reaper();
@@ -173,12 +172,23 @@ impl<B: Backend> Sibling for Core<B> {
                 return false;
             } else if self.config.is_local {
                 self.release_leftovers();
-                edit(self, |ledger, retired| (ledger.apply_what_was_put_off(retired), true).1);
+                edit(self, |ledger, retired| {
+                    ledger.apply_what_was_put_off(retired);
+                    true
+                });
             } else {
                 self.settle();
             }
             has_more()
         })
+    }
+
+    fn reap_gpu_memory(&self) -> bool {
+        let has_any = self.config.has_a_reaper && !self.gpu.is_empty();
+        if has_any {
+            as_a_visitor(self, || self.gpu.release_freed());
+        }
+        has_any
     }
 
     fn prepare_for_a_fork(&self) {
@@ -195,10 +205,8 @@ impl<B: Backend> Sibling for Core<B> {
             Mode::Cached if !self.config.is_own_memory => "cached (a peer's memory)".into(),
             mode => mode.to_string(),
         };
-        let ledger = self.ledger();
-        let refusal = ledger.last_refusal.as_ref().map(|error| format!("; last refusal: {error}"));
-        let line = format!("{mode}: {}{}", ledger.stats(), refusal.unwrap_or_default());
-        drop(ledger);
-        settings::say(&line);
+        let refusal =
+            self.ledger().last_refusal.as_ref().map(|error| format!("; last refusal: {error}"));
+        settings::say(&format!("{mode}: {}{}", self.stats(), refusal.unwrap_or_default()));
     }
 }

@@ -8,6 +8,7 @@ use super::{
 use crate::{
     cache::{
         core::{Basis, Core},
+        miss::huge_pages::HugePages,
         process::{self, Process},
         state::frames::Frames,
     },
@@ -84,6 +85,16 @@ impl<B: Backend> Builder<B> {
     /// open more pages and rights than its get asked for. Turn it on only if you trust your peers.
     pub fn remote_keys(mut self, are_cached: bool) -> Self {
         self.settings.remote_keys = Some((are_cached, "remote_keys"));
+        self
+    }
+
+    /// Whether memory from `cudaMalloc` or `hipMalloc` is cached too. The default is
+    /// `UMMUNOTIFY_GPU_MEMORY`, or else off.
+    ///
+    /// Each hit on it asks the driver for the allocation's buffer id. An idle entry can keep freed GPU
+    /// memory alive until the [reaper](Self::reaper) notices, which takes up to a second.
+    pub fn gpu_memory(mut self, is_cached: bool) -> Self {
+        self.settings.gpu_memory = Some((is_cached, "gpu_memory"));
         self
     }
 
@@ -213,6 +224,8 @@ impl<B: Backend> Builder<B> {
             is_own_memory,
             may_merge,
             caches_remote_keys: !is_own_memory || is_on(settings.remote_keys).is_some(),
+            caches_gpu_memory: is_own_memory && is_on(settings.gpu_memory).is_some(),
+            huge_pages: pool.filter(|_| !is_a_test).and_then(|_| HugePages::new()),
             is_local: S::IS_LOCAL,
             releases_anywhere,
             has_a_reaper: reaper.unwrap_or(releases_anywhere) && has_visitors,

@@ -5,6 +5,7 @@ use nix::{
     sys::resource::{getrlimit, Resource, RLIM_INFINITY},
     unistd::{sysconf, SysconfVar},
 };
+use procfs_core::{process::Status, FromRead, ProcessCGroup, ProcessCGroups};
 use std::{
     env, fs,
     path::{Path, PathBuf},
@@ -95,30 +96,31 @@ fn most_tasks(text: &str) -> Option<usize> {
 
 /// The least memory limit of this process's cgroup and its ancestors, in either version, and its file.
 fn cgroup_limit(root: &Path) -> Option<(usize, PathBuf)> {
-    let groups = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
-    let limit_of = |line: &str| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-        let (mount, file) = match controllers {
+    let groups: ProcessCGroups = read_proc(root.join("proc/self/cgroup"))?;
+    let limit_of = |group: ProcessCGroup| {
+        let (mount, file) = match &*group.controllers.concat() {
             "" => ("sys/fs/cgroup", "memory.max"),
             "memory" => ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
             _ => return None,
         };
+        let group = group.pathname.strip_prefix('/')?;
         let files =
             Path::new(group).ancestors().map(|group| root.join(mount).join(group).join(file));
         files
             .filter_map(|file| Some((fs::read_to_string(&file).ok()?.trim().parse().ok()?, file)))
             .min()
     };
-    groups.lines().filter_map(limit_of).min()
+    groups.into_iter().filter_map(limit_of).min()
 }
 
-/// A line of this process's status, up to its unit.
-fn status(key: &str) -> Option<String> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(key)?.split_whitespace().next())
-        .map(Into::into)
+/// Reads a file of `/proc`, whose names and paths need not be UTF-8.
+#[doc(hidden)]
+pub fn read_proc<T: FromRead>(path: impl AsRef<Path>) -> Option<T> {
+    T::from_read(String::from_utf8_lossy(&fs::read(path).ok()?).as_bytes()).ok()
+}
+
+pub(crate) fn status() -> Option<Status> {
+    read_proc("/proc/self/status")
 }
 
 /// Whether a pin can fail for the memlock limit.
@@ -128,7 +130,7 @@ pub(super) fn memlock_binds() -> bool {
         // A capability in a user namespace does not count.
         let is_outermost =
             fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"));
-        Some(u64::from_str_radix(&status("CapEff:")?, 16).ok()? & CAP_IPC_LOCK != 0 && is_outermost)
+        Some(status()?.capeff & CAP_IPC_LOCK != 0 && is_outermost)
     };
     memlock() < machine_memory() && is_exempt() != Some(true)
 }
@@ -136,7 +138,7 @@ pub(super) fn memlock_binds() -> bool {
 /// Whether the memlock limit would refuse `len` bytes even with nothing else pinned. `pinned` is
 /// what the backend has registered: if the kernel has not counted that, the limit is not the cause.
 pub(crate) fn exceeds_memlock(len: usize, pinned: usize) -> bool {
-    let counted = || Some(status("VmPin:")?.parse::<usize>().ok()? << 10);
+    let counted = || Some((status()?.vmpin? as usize) << 10);
     len > memlock() && memlock_binds() && counted().is_some_and(|it| it > 0 && it >= pinned)
 }
 

@@ -4,7 +4,7 @@ pub(super) mod builder;
 pub(super) mod limits;
 pub(super) mod settings;
 
-use super::state::frames::Frames;
+use super::{miss::huge_pages::HugePages, state::frames::Frames};
 use limits::Limits;
 
 /// What the builder has settled.
@@ -18,6 +18,9 @@ pub(super) struct Config {
     pub(super) is_own_memory: bool,
     pub(super) may_merge: bool,
     pub(super) caches_remote_keys: bool,
+    pub(super) caches_gpu_memory: bool,
+    /// It is there if the node has a pool of them, and the cache has the default budget.
+    pub(super) huge_pages: Option<HugePages>,
     /// Whether one thread has it, and counts its handles with no atomic update.
     pub(super) is_local: bool,
     /// Whether a thread that does not use this cache may release its registrations.

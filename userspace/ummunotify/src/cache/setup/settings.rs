@@ -40,6 +40,7 @@ pub(super) struct Settings {
     pub(super) print_stats: Sourced<bool>,
     pub(super) check_hits: Sourced<bool>,
     pub(super) remote_keys: Sourced<bool>,
+    pub(super) gpu_memory: Sourced<bool>,
 }
 
 const SWITCH: &str = "1 or 0";
@@ -57,6 +58,7 @@ impl Settings {
             print_stats: self.print_stats.or_else(stats_variable),
             check_hits: self.check_hits.or(variable("UMMUNOTIFY_CHECK", SWITCH, switch)?),
             remote_keys: self.remote_keys.or(variable("UMMUNOTIFY_REMOTE_KEYS", SWITCH, switch)?),
+            gpu_memory: self.gpu_memory.or(variable("UMMUNOTIFY_GPU_MEMORY", SWITCH, switch)?),
         })
     }
 }
@@ -96,6 +98,12 @@ pub fn switch_from_environment(name: &'static str) -> Result<bool> {
 #[doc(hidden)]
 pub fn is_on(value: &[u8]) -> bool {
     parse_word(value, switch) == Some(true)
+}
+
+/// Reads a size or a count as our own variables are read.
+#[doc(hidden)]
+pub fn parse_size(value: &str) -> Option<usize> {
+    size(&bare(value).to_lowercase())
 }
 
 fn parse_word<T>(value: &[u8], parse: fn(&str) -> Option<T>) -> Option<T> {

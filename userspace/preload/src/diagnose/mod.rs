@@ -1,0 +1,71 @@
+//! Finds out what the drain's marks mean, and tells the verdict. It holds the table's lock only to take work
+//! and to put results back, so transfers go on meanwhile.
+
+mod causes;
+mod helper;
+mod pages;
+mod python;
+pub(crate) mod trace;
+
+use crate::{
+    host::{lock, preserving_thread_state},
+    pins::{queue::Task, Watcher},
+};
+pub(crate) use helper::Helper;
+pub(crate) use pages::{check, quiet_owner};
+use std::{fs, os::fd::AsRawFd, time::Duration};
+use ummunotify_report::verdict::{self, misses};
+
+/// Does every task in the queue, after those that another thread has taken from it.
+#[cold]
+pub(crate) fn work_through_the_queue(watcher: &Watcher) {
+    preserving_thread_state(|| {
+        let (alone, mut has_news) = (lock(&watcher.diagnosing), false);
+        let next = || lock(&watcher.table).queue.pop_front();
+        while let Some(task) = next() {
+            has_news |= !matches!(task, Task::NotePin(..) | Task::Identify(..));
+            match task {
+                Task::Report(holder, change) => causes::report(holder, &change),
+                Task::NotePin(tracker, range) => {
+                    has_news |= misses::note_pin(&tracker.name, &range)
+                }
+                Task::Compare(suspicion) => watcher.report_if_replaced(&suspicion),
+                Task::Identify(pin, freed) => watcher.identify_late(&pin, &freed),
+                Task::CountIfOutlived(pin, freed) => watcher.count_if_outlived(&pin, &freed),
+            }
+        }
+        drop(alone);
+        if has_news {
+            verdict::flush();
+        }
+    });
+}
+
+impl Watcher {
+    /// Hears of the last changes, and waits for other threads to report theirs. `exit` may have been
+    /// called from a signal handler in the middle of our own work, so it does not wait for ever.
+    pub(crate) fn finish(&self) {
+        let is_free = |_: &u32| {
+            let is_free = self.diagnosing.try_lock().is_ok() && self.table.try_lock().is_ok();
+            is_free || (std::thread::sleep(Duration::from_millis(1)), false).1
+        };
+        if self.monitor.check_process().is_err() || !(0..2000).any(|it| is_free(&it)) {
+            return;
+        }
+        if let Ok(mut table) = self.drained() {
+            table.release_checked(self, |_| true);
+            table.report_what_has_outlasted();
+        }
+        work_through_the_queue(self);
+    }
+}
+
+/// Whether the program has opened the device itself, as it has if it uses our cache.
+pub(crate) fn program_has_a_monitor() -> bool {
+    let mut ours = crate::adapters::replaced::descriptors();
+    ours.extend(Watcher::get().map(|watcher| watcher.monitor.as_raw_fd()));
+    fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().any(|entry| {
+        fs::read_link(entry.path()).is_ok_and(|it| it.as_os_str() == ummunotify::DEVICE_PATH)
+            && ours.iter().all(|fd| entry.file_name() != *fd.to_string())
+    })
+}
