@@ -81,7 +81,7 @@ fn every_constant_in_the_header_is_checked() {
     let facts = facts();
     for line in HEADER.lines().filter(|line| line.starts_with("#define UMMUNOTIFY_")) {
         let name = line.split_whitespace().nth(1).unwrap();
-        assert!(facts.iter().any(|(known, _)| known == name), "{name} has no Rust twin");
+        assert!(facts.iter().any(|(known, _)| known == name), "{name} has no Rust counterpart");
     }
 }
 

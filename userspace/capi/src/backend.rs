@@ -11,7 +11,7 @@ use std::{
 };
 use ummunotify::{
     backend::raw_verbs::{MemoryRegion, RawVerbs},
-    is_visiting, uncancelled, Access, Backend,
+    is_an_evictor, uncancelled, Access, Backend,
 };
 
 /// The local device reads the memory, as for a send. No access bit implies another.
@@ -79,9 +79,9 @@ enum Way {
         deregister: Deregister,
         context: Context,
         rejects_unmapped: bool,
-        /// The program's own threads share it, and a visitor takes it alone. So a program with one
+        /// The program's own threads share it, and an evictor takes it alone. So a program with one
         /// thread needs no lock in its callbacks.
-        turns: RwLock<()>,
+        lock: RwLock<()>,
     },
     Verbs(RawVerbs),
 }
@@ -94,7 +94,7 @@ impl Pinner {
             deregister: required(backend.deregister_region, "deregister_region")?,
             context: Context::new(backend.context),
             rejects_unmapped: backend.rejects_unmapped,
-            turns: RwLock::new(()),
+            lock: RwLock::new(()),
         };
         Ok(Self { way, max_len, stays_on_own_threads: true })
     }
@@ -133,8 +133,8 @@ impl Backend for Pinner {
 
     unsafe fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
         let (value, owner) = match self.way {
-            Way::Callbacks { register, deregister, context, ref turns, .. } => {
-                let _turn = (!is_visiting()).then(|| turns.read_recursive());
+            Way::Callbacks { register, deregister, context, ref lock, .. } => {
+                let _shared = (!is_an_evictor()).then(|| lock.read_recursive());
                 let (address, mut value) = (range.start as *mut c_void, std::ptr::null_mut());
                 match register(
                     context.get(),
@@ -161,14 +161,14 @@ impl Backend for Pinner {
     }
 
     fn release(&self, region: Region) -> Option<Region> {
-        /// The visitor may itself be inside a callback of this cache's.
+        /// The evictor may itself be inside a callback of this cache's.
         const PATIENCE: Duration = Duration::from_millis(100);
-        let _turn = match &self.way {
-            Way::Callbacks { turns, .. } if is_visiting() => match turns.try_write_for(PATIENCE) {
+        let _shared = match &self.way {
+            Way::Callbacks { lock, .. } if is_an_evictor() => match lock.try_write_for(PATIENCE) {
                 None => return Some(region),
                 alone => (alone, None),
             },
-            Way::Callbacks { turns, .. } => (None, Some(turns.read_recursive())),
+            Way::Callbacks { lock, .. } => (None, Some(lock.read_recursive())),
             Way::Verbs(_) => (None, None),
         };
         drop(region);

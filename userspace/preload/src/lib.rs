@@ -6,7 +6,7 @@
 //! table of them, and [`diagnose`] tells the user what has happened to them. [`follow`] takes all of this
 //! into the programs that the job starts.
 //!
-//! It is a guest in someone else's process, which [`host`] deals with. It must never break a program that
+//! It runs in someone else's process, which [`host`] deals with. It must never break a program that
 //! ran without it, and never let a user believe in protection that they do not have. `entry.c` has the
 //! exported symbols.
 #![allow(rustdoc::private_intra_doc_links)]

@@ -87,7 +87,7 @@ pub use reaper::Reaper;
 pub use simulator::Simulator;
 #[doc(hidden)]
 pub use {
-    cache::{is_visiting, parse_size, read_proc},
+    cache::{is_an_evictor, parse_size, read_proc},
     cancel::uncancelled,
     memory::is_device_memory,
     thread::Thread,

@@ -1,4 +1,4 @@
-//! Starts the threads of a library that is a guest in someone else's process.
+//! Starts the threads of a library, so that its program does not notice them.
 //!
 //! The standard library's way would call the loader, whose lock the program may be holding, and would not
 //! allow for the program's thread-local variables, which come out of each stack.

@@ -5,7 +5,7 @@
 
 mod common;
 
-// A visit relies on `membarrier`, which loom cannot model, so its test takes an entry alone.
+// Cross-cache eviction relies on `membarrier`, which loom cannot model, so its test takes an entry alone.
 #[allow(dead_code)]
 #[path = "../src/cache/lookup/entry.rs"]
 mod entry;
@@ -229,7 +229,7 @@ fn a_hit_against_reuse_of_its_entry_for_the_same_page() {
 }
 
 #[test]
-fn the_owners_last_drop_against_a_visitor() {
+fn the_owners_last_drop_against_an_evictor() {
     struct Released(Arc<AtomicBool>);
     impl entry::Payload for Released {
         fn release(self, _: entry::Id) {
@@ -243,11 +243,11 @@ fn the_owners_last_drop_against_a_visitor() {
         let reference = unsafe { entry.fill(Released(is_released.clone()), true) };
         let theirs = entry.clone();
         // SAFETY: It is live, and nobody looks it up.
-        let visitor = spawn(move || drop(unsafe { theirs.retire_if_idle() }));
+        let evictor = spawn(move || drop(unsafe { theirs.retire_if_idle() }));
         assert!(!reference.payload().0.load(Relaxed), "released while in use");
-        // SAFETY: A visitor leaves the counts of an entry in use alone.
+        // SAFETY: An evictor leaves the counts of an entry in use alone.
         unsafe { reference.drop_alone() };
-        visitor.join().unwrap();
+        evictor.join().unwrap();
         drop(entry.retire());
         assert!(is_released.load(Relaxed));
     });

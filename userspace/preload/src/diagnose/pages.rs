@@ -123,7 +123,7 @@ impl Watcher {
         drop(self.drained()?);
         let _table = self.table()?;
         let has_suspects = self.summary.has_suspects();
-        self.summary.is_settled.store(has_suspects, Relaxed);
+        self.summary.is_caught_up.store(has_suspects, Relaxed);
         self.of_posts.get().filter(|_| !has_suspects).inspect(|tracker| tracker.open());
         Ok(())
     }
@@ -131,7 +131,7 @@ impl Watcher {
     /// Call it before [`Self::check_post`], for each post that finds that the generation has moved.
     #[inline(always)]
     pub(crate) fn prepare_for_post(&self) {
-        if self.monitor.changed() || !self.summary.is_settled.load(Relaxed) {
+        if self.monitor.changed() || !self.summary.is_caught_up.load(Relaxed) {
             let _ = preserving_thread_state(|| self.catch_up());
         }
     }
@@ -211,7 +211,7 @@ impl Watcher {
                 first += run.len();
             }
         }
-        lock(&self.table).checked.acquit(suspicion, &intact);
+        lock(&self.table).checked.clear_suspicion(suspicion, &intact);
         false
     }
 }

@@ -171,7 +171,7 @@ pub(super) fn theirs(frames: impl Iterator<Item = Caller>) -> Vec<Caller> {
     frames.filter(|frame| !ours.contains(frame)).collect()
 }
 
-/// ReadWriteLock addresses into places in files, which `ummunotify report` can look up.
+/// Turns addresses into places in files, which `ummunotify report` can look up.
 pub(super) fn locate(callers: &[Caller], build_ids: &mut BuildIds) -> Vec<Frame> {
     let locate = |&caller: &Caller| {
         let Some(object) = Object::holding(caller) else { return ("".into(), caller as u64) };

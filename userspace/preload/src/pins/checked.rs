@@ -140,7 +140,7 @@ pub(crate) struct Summary {
     /// For each hash of an lkey, how many pins have suspect pages.
     suspects: [AtomicU32; 32],
     /// Whether some pages are suspect, and nothing has changed in the table since a post last saw that.
-    pub(crate) is_settled: AtomicBool,
+    pub(crate) is_caught_up: AtomicBool,
     has_had_suspects: AtomicBool,
 }
 
@@ -205,7 +205,7 @@ impl Checked {
             (true, true) => {}
         }
         self.summary.has_had_suspects.store(true, Relaxed);
-        self.summary.is_settled.store(false, Relaxed);
+        self.summary.is_caught_up.store(false, Relaxed);
         Some(entry)
     }
 
@@ -292,7 +292,7 @@ impl Checked {
     }
 
     /// Stops suspecting pages that were found `intact`, unless there has been another event since.
-    pub(crate) fn acquit(&mut self, suspicion: &Suspicion, intact: &RangeSet<usize>) {
+    pub(crate) fn clear_suspicion(&mut self, suspicion: &Suspicion, intact: &RangeSet<usize>) {
         self.update(suspicion.cookie, |entry| {
             for pages in intact.iter().filter(|_| entry.events == suspicion.events) {
                 entry.suspects.remove(pages.clone());

@@ -32,7 +32,7 @@ pub(super) struct Unwrapped {
 }
 
 /// One of those whose pages have been replaced, and whose cache has been told so.
-struct Doubtful {
+struct Unconfirmed {
     record: usize,
     domain: usize,
     change: Change,
@@ -46,7 +46,7 @@ struct Doubtful {
 pub(super) struct Unwrappeds {
     /// By the address of each one's `ibv_mr`.
     pub(super) by_record: FxHashMap<usize, Unwrapped>,
-    doubtful: Vec<Doubtful>,
+    unconfirmed: Vec<Unconfirmed>,
 }
 
 impl Table {
@@ -108,7 +108,7 @@ impl Table {
                 continue;
             };
             let change = change.clone();
-            self.unwrapped.doubtful.push(Doubtful {
+            self.unwrapped.unconfirmed.push(Unconfirmed {
                 record,
                 domain,
                 change,
@@ -122,13 +122,13 @@ impl Table {
     pub(super) fn add_unwrapped(&mut self, pin: Unwrapped) {
         for it in self
             .unwrapped
-            .doubtful
+            .unconfirmed
             .iter_mut()
             .filter(|it| it.domain == pin.domain && it.outlasted.is_none())
         {
             it.outlasted = (it.pinner.replace(this_thread()) == it.pinner).then(Instant::now);
         }
-        self.report_doubtful(|it| it.outlasted.is_some_and(|since| since.elapsed() > PATIENCE));
+        self.report_unconfirmed(|it| it.outlasted.is_some_and(|since| since.elapsed() > PATIENCE));
         self.get(pin.watch)
             .into_iter()
             .for_each(|watch| watch.records.push(pin.registration.record));
@@ -142,20 +142,20 @@ impl Table {
             .into_iter()
             .for_each(|watch| watch.records.retain(|other| *other != record));
         // That thread's own search would have released it, if it had been idle.
-        self.report_doubtful(|it| {
+        self.report_unconfirmed(|it| {
             it.record == record && it.outlasted.is_some() && it.pinner == Some(this_thread())
         });
-        self.unwrapped.doubtful.retain(|it| it.record != record);
+        self.unwrapped.unconfirmed.retain(|it| it.record != record);
     }
 
     /// Hears that the process is ending.
     pub(crate) fn report_what_has_outlasted(&mut self) {
-        self.report_doubtful(|it| it.outlasted.is_some());
+        self.report_unconfirmed(|it| it.outlasted.is_some());
     }
 
-    fn report_doubtful(&mut self, is_held: impl Fn(&Doubtful) -> bool) {
-        while let Some(at) = self.unwrapped.doubtful.iter().position(&is_held) {
-            let change = self.unwrapped.doubtful.swap_remove(at).change;
+    fn report_unconfirmed(&mut self, is_held: impl Fn(&Unconfirmed) -> bool) {
+        while let Some(at) = self.unwrapped.unconfirmed.iter().position(&is_held) {
+            let change = self.unwrapped.unconfirmed.swap_remove(at).change;
             self.queue.push_back(Task::Report(Holder::Transport, change));
         }
     }

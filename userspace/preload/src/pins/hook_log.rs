@@ -32,13 +32,13 @@ pub(crate) struct HookLog {
     ranges: [[AtomicUsize; 2]; SLOTS as usize],
     now: AtomicU64,
     /// No call of a hook before this moment is for a change that we have yet to hear of.
-    settled: AtomicU64,
+    drained_at: AtomicU64,
 }
 
 impl HookLog {
     pub(crate) const fn new() -> Self {
         let ranges = [const { [const { AtomicUsize::new(0) }; 2] }; SLOTS as usize];
-        Self { ranges, now: AtomicU64::new(0), settled: AtomicU64::new(0) }
+        Self { ranges, now: AtomicU64::new(0), drained_at: AtomicU64::new(0) }
     }
 
     pub(super) fn now(&self) -> Moment {
@@ -60,15 +60,15 @@ impl HookLog {
         start.store(range.start, Relaxed);
         end.store(range.end, Relaxed);
         if is_quiet {
-            self.settled.store(moment, Relaxed);
+            self.drained_at.store(moment, Relaxed);
         }
     }
 
     /// What the hooks have seen go around `part`, since the last time that no event was waiting.
     pub(super) fn around(&self, part: &Range<usize>) -> Option<Range<usize>> {
         let now = self.now();
-        let mut seen =
-            (self.settled.load(Relaxed).max(now.saturating_sub(SLOTS))..now).map(|at| self.at(at));
+        let mut seen = (self.drained_at.load(Relaxed).max(now.saturating_sub(SLOTS))..now)
+            .map(|at| self.at(at));
         seen.find(|seen| seen.start <= part.start && part.end <= seen.end)
     }
 
@@ -85,7 +85,7 @@ impl HookLog {
             let seen = self.at(moment);
             seen.start < range.end && range.start < seen.end
         };
-        since.max(self.settled.load(Relaxed)) >= oldest
+        since.max(self.drained_at.load(Relaxed)) >= oldest
             && !(since.max(oldest)..now).rev().any(overlaps)
     }
 }
@@ -104,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn a_log_that_overflows_while_an_event_waits_claims_nothing() {
+    fn a_log_that_overflows_while_an_event_waits_proves_nothing() {
         let log = HookLog::new();
         (0..1000).for_each(|_| log.record(0..1, true));
         assert!(log.missed(&(5..6), 0));

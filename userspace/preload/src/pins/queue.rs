@@ -1,5 +1,5 @@
 //! What a drain leaves for [`crate::diagnose`], and the rules by which it chooses that. A healthy program
-//! must never be accused, so only a change that is sure counts.
+//! must never be reported, so only a change that is sure counts.
 
 use super::{
     checked::{Pin, Suspicion},

@@ -31,7 +31,7 @@ pub(crate) struct GenerationCheck {
 }
 
 impl GenerationCheck {
-    pub(crate) fn shut() -> Self {
+    pub(crate) fn never_current() -> Self {
         static ZERO: AtomicU64 = AtomicU64::new(0);
         Self { counter: &ZERO, clean_at: &ZERO }
     }

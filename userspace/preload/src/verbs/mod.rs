@@ -99,7 +99,7 @@ pub(crate) fn at_fork() -> Vec<AtFork> {
         let function = verbs.own_symbol(c"ibv_is_fork_initialized");
         // SAFETY: That is its type in `infiniband/verbs.h`.
         let function = function.map(|it| unsafe { it.cast::<extern "C" fn() -> c_int>() });
-        match function.map(|status| holding_off_forks(|| status())) {
+        match holding_off_forks(|| function.map(|status| status())) {
             Some(DISABLED) => AtFork::Shared,
             Some(UNNEEDED) if release_of(&verbs.path()) >= Some(51) => AtFork::Copied,
             _ => AtFork::Hidden,

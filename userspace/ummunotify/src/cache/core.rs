@@ -1,7 +1,7 @@
 //! What a cache and its handles share: the drain that connects it to the device, and the release of
 //! registrations.
 //!
-//! Lock order: the monitor's drain, the ledger, `unreleased`. The backend is called under none of them.
+//! Lock order: the monitor's drain, the table, `unreleased`. The backend is called under none of them.
 
 use super::{
     gpu::GpuEntries,
@@ -10,9 +10,9 @@ use super::{
         page_map::PageMap,
         reader::Reader,
     },
-    process::{Process, Visitors},
+    process::{Evictors, Process},
     setup::Config,
-    state::ledger::{Ledger, Retired},
+    state::table::{Retired, Table},
     Mode, Stats,
 };
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
 };
 use std::sync::{atomic::AtomicBool, Arc};
 
-/// No counter has this value, so it sends every get the long way.
+/// No counter has this value, so it sends every get by the slow path.
 const NEVER: u64 = u64::MAX;
 
 /// How a cache knows that its entries are still good.
@@ -71,11 +71,11 @@ pub(super) struct Core<B: Backend> {
     pub(super) fork: ForkWord,
     pub(super) process: &'static Process,
     /// While the device's counter has this value, a get has nothing to do first.
-    settled_at: AtomicU64,
+    caught_up_at: AtomicU64,
     /// Whether its descriptor has been closed, and the device could not be opened again.
     is_cut_off: AtomicBool,
-    visitors: Apart<Visitors>,
-    ledger: Mutex<Ledger<Pinned<B>>>,
+    evictors: Apart<Evictors>,
+    table: Mutex<Table<Pinned<B>>>,
     pub(super) gpu: GpuEntries<B>,
     /// The registrations that the backend could not release on the thread that dropped them.
     unreleased: Mutex<Vec<(Id, B::Region)>>,
@@ -98,10 +98,10 @@ impl<B: Backend> Core<B> {
             page_size: memory::page_size(),
             fork: ForkWord::new()?,
             process: Process::current(),
-            settled_at: AtomicU64::new(NEVER),
+            caught_up_at: AtomicU64::new(NEVER),
             is_cut_off: false.into(),
-            visitors: Apart(Visitors::new()),
-            ledger: Mutex::new(Ledger::new(map, config.limits)),
+            evictors: Apart(Evictors::new()),
+            table: Mutex::new(Table::new(map, config.limits)),
             config,
             gpu: GpuEntries::new(),
             unreleased: Mutex::new(Vec::new()),
@@ -113,8 +113,8 @@ impl<B: Backend> Core<B> {
         &self.backend.0
     }
 
-    pub(super) fn visitors(&self) -> &Visitors {
-        &self.visitors.0
+    pub(super) fn evictors(&self) -> &Evictors {
+        &self.evictors.0
     }
 
     #[inline]
@@ -141,24 +141,24 @@ impl<B: Backend> Core<B> {
 
     pub(super) fn stats(&self) -> Stats {
         let (hits, entries) = self.gpu.counts();
-        let host = self.ledger().stats();
+        let host = self.table().stats();
         Stats { hits: host.hits + hits, entries: host.entries + entries, ..host }
     }
 
     /// Check for a fork first.
     #[inline]
-    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger<Pinned<B>>> {
-        lock(&self.ledger)
+    pub(super) fn table(&self) -> MutexGuard<'_, Table<Pinned<B>>> {
+        lock(&self.table)
     }
 
     /// Runs `change` under the lock, and then disposes of the entries that it retired.
     #[inline]
     pub(super) fn edit<R>(
         &self,
-        change: impl FnOnce(&mut Ledger<Pinned<B>>, &mut Retired<Pinned<B>>) -> R,
+        change: impl FnOnce(&mut Table<Pinned<B>>, &mut Retired<Pinned<B>>) -> R,
     ) -> R {
         let mut retired = Retired::new();
-        let result = change(&mut self.ledger(), &mut retired);
+        let result = change(&mut self.table(), &mut retired);
         self.dispose(&retired);
         result
     }
@@ -175,16 +175,16 @@ impl<B: Backend> Core<B> {
         let _ = self.monitor().map(|monitor| monitor.deregister(cookie));
     }
 
-    /// Sends every get the long way, until one has called [`Self::settle`].
-    pub(super) fn shut(&self) {
-        self.settled_at.store(NEVER, Ordering::Relaxed);
+    /// Sends every get by the slow path, until one has called [`Self::finish_pending_work`].
+    pub(super) fn close_fast_path(&self) {
+        self.caught_up_at.store(NEVER, Ordering::Relaxed);
         self.reader.set_fresh_at(NEVER);
     }
 
     /// Does what is waiting to be done, if anything is. Only a thread that uses the cache may.
     #[inline]
     pub(super) fn catch_up(&self) -> Result<()> {
-        if self.reader.counter() == self.settled_at.load(Ordering::Acquire) {
+        if self.reader.counter() == self.caught_up_at.load(Ordering::Acquire) {
             return Ok(());
         }
         self.catch_up_slowly()
@@ -197,37 +197,37 @@ impl<B: Backend> Core<B> {
             other => other,
         };
         // Without a reaper, this thread would have made the same releases itself.
-        self.visitors().await_departure();
-        self.settle();
+        self.evictors().await_departure();
+        self.finish_pending_work();
         drained
     }
 
-    /// Hands the device's events to the ledger. That only unlinks, since other threads' hits wait.
+    /// Hands the device's events to the table. That only unlinks, since other threads' hits wait.
     pub(super) fn drain(&self) -> Result<()> {
         let Some(monitor) = self.monitor().filter(|monitor| monitor.changed()) else {
             return Ok(());
         };
         let mut retired = Retired::new();
         let result = monitor.process(|event| match self.config.is_local {
-            true => self.ledger().put_off(event),
-            false => _ = self.ledger().apply(&event, &mut retired),
+            true => self.table().defer(event),
+            false => _ = self.table().apply(&event, &mut retired),
         });
         self.dispose(&retired);
         result
     }
 
     /// Finishes what other threads could not. If nothing is left, and no event either, it lets hits
-    /// take the short way again.
-    pub(super) fn settle(&self) {
+    /// take the fast path again.
+    pub(super) fn finish_pending_work(&self) {
         self.release_leftovers();
-        self.edit(|ledger, retired| {
-            ledger.apply_what_was_put_off(retired);
+        self.edit(|table, retired| {
+            table.apply_deferred(retired);
             let unreleased = lock(&self.unreleased);
             let counter =
                 self.monitor().map_or(Some(self.reader.counter()), Monitor::handled_counter);
             let Some(counter) = counter.filter(|_| unreleased.is_empty()) else { return };
-            self.settled_at.store(counter, Ordering::Release);
-            // The short way cannot tell a partial hit, and checks no frames.
+            self.caught_up_at.store(counter, Ordering::Release);
+            // The fast path cannot tell a partial hit, and checks no frames.
             if self.config.limits.allows_partial_hits && self.config.frames.is_none() {
                 self.reader.set_fresh_at(counter);
             }
@@ -240,12 +240,12 @@ impl<B: Backend> Core<B> {
         let (Some(monitor), mut retired) = (self.monitor(), Retired::new()) else { return Ok(()) };
         let turn = monitor.take_turn()?;
         if monitor.is_lost() {
-            let mut ledger = self.ledger();
-            self.shut();
+            let mut table = self.table();
+            self.close_fast_path();
             // Their watches go with the old file.
-            ledger.invalidate(&(0..usize::MAX), &mut retired);
+            table.invalidate(&(0..usize::MAX), &mut retired);
             self.is_cut_off.store(monitor.reopen(&turn).is_err(), Ordering::Relaxed);
-            self.visitors().forget_the_reaper();
+            self.evictors().forget_the_reaper();
         }
         drop(turn);
         Ok(())
@@ -263,11 +263,11 @@ impl<B: Backend> Core<B> {
         let kept = self.backend().release(registration);
         let is_released = kept.is_none();
         match kept {
-            None => self.ledger().vacate(id, true),
+            None => self.table().vacate(id, true),
             Some(registration) => {
                 let mut unreleased = lock(&self.unreleased);
                 unreleased.push((id, registration));
-                self.shut();
+                self.close_fast_path();
             }
         }
         is_released

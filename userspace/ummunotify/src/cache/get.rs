@@ -101,8 +101,8 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
             return Ok(Some(Handle::new(entry)));
         }
         let search = |pages: Range<usize>| {
-            let ledger = self.core.ledger();
-            ledger.overlapping(&pages).into_iter().find_map(|id| ledger.serve(id, &pages, access))
+            let table = self.core.table();
+            table.overlapping(&pages).into_iter().find_map(|id| table.serve(id, &pages, access))
         };
         let found = self
             .find(&range, access)
@@ -153,7 +153,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
                 || memory::align_out(range, self.core.page_size) == Some(entry.range())
         };
         // The counts of a cache for one thread are sure only while no other thread can evict.
-        let _ledger = S::IS_LOCAL.then(|| self.core.ledger());
+        let _table = S::IS_LOCAL.then(|| self.core.table());
         self.reader.find(range, access.bits().into(), fit)
     }
 

@@ -16,7 +16,7 @@ mod state;
 mod stats;
 
 pub use handle::{AnyThread, Handle, LocalHandle, OneThread, Sharing};
-pub use process::is_visiting;
+pub use process::is_an_evictor;
 pub use setup::{
     builder::Builder,
     limits::read_proc,
@@ -119,7 +119,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         self.core.fork.check()?;
         // Whatever has changed already is counted under its own reason.
         let drained = self.core.catch_up();
-        self.core.edit(|ledger, retired| ledger.invalidate(&range, retired));
+        self.core.edit(|table, retired| table.invalidate(&range, retired));
         self.core.gpu.invalidate(&range);
         drained
     }
@@ -137,7 +137,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
     /// Why the device last refused a watch, which left that registration uncached.
     pub fn last_refusal(&self) -> Option<Error> {
         self.core.fork.check().ok()?;
-        self.core.ledger().last_refusal.as_ref().map(Error::duplicate)
+        self.core.table().last_refusal.as_ref().map(Error::duplicate)
     }
 
     /// The counts, as of the last drain. They are all zero in a forked child.
@@ -149,7 +149,7 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
 
     /// How many more bytes it could keep without evicting. It is 0 in a forked child.
     pub fn spare_bytes(&self) -> usize {
-        self.core.fork.check().map_or(0, |()| self.core.ledger().spare_bytes())
+        self.core.fork.check().map_or(0, |()| self.core.table().spare_bytes())
     }
 
     /// The backend.
@@ -166,10 +166,10 @@ impl<B: Backend, S: Sharing> Drop for Cache<B, S> {
         }
         self.core.process.leave(&self.membership);
         let _ = self.core.drain();
-        self.core.settle();
+        self.core.finish_pending_work();
         self.core.report();
         // Live entries hold references to `core`.
-        self.core.edit(|ledger, retired| ledger.invalidate(&(0..usize::MAX), retired));
+        self.core.edit(|table, retired| table.invalidate(&(0..usize::MAX), retired));
         self.core.gpu.invalidate(&(0..usize::MAX));
     }
 }

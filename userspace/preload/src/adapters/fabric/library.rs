@@ -23,10 +23,10 @@ pub(super) struct Libfabric {
     series: Option<Series>,
     /// Why we cannot watch its release, if we cannot.
     obstacle: Option<String>,
-    settled: OnceLock<Settled>,
+    outcome: OnceLock<Outcome>,
 }
 
-pub(super) struct Settled {
+pub(super) struct Outcome {
     pub(super) mode: Mode,
     pub(super) has_our_monitor: bool,
     pub(super) is_declined: bool,
@@ -51,7 +51,7 @@ impl Libfabric {
             let (name, series, obstacle) =
                 (format!("libfabric {version}"), series_of(&version), LIBFABRIC.obstacle(&version));
             let new =
-                Self { object: object.clone(), name, series, obstacle, settled: OnceLock::new() };
+                Self { object: object.clone(), name, series, obstacle, outcome: OnceLock::new() };
             let _alone = lock(&ADDING);
             known().or_else(|| Some(&COPIES[COPIES.push(new)]))
         })
@@ -66,7 +66,7 @@ impl Libfabric {
     }
 
     pub(super) fn has_our_monitor(&self) -> bool {
-        self.settled.get().is_some_and(|settled| settled.has_our_monitor)
+        self.outcome.get().is_some_and(|outcome| outcome.has_our_monitor)
     }
 
     /// The setting that asks for no cache, in the environment or in `libfabric.conf`, if one does.
@@ -95,8 +95,8 @@ impl Libfabric {
 
     /// Imports our monitor, the first time that it is called. libfabric must have defined its
     /// parameters. `is_asking` says that it is about to be told whether its cache is on.
-    pub(super) fn settle(&'static self, is_asking: bool) -> &'static Settled {
-        self.settled.get_or_init(|| {
+    pub(super) fn set_up(&'static self, is_asking: bool) -> &'static Outcome {
+        self.outcome.get_or_init(|| {
             let declined_by = self.declined_by();
             let mut mode = Mode::decide(declined_by, self.obstacle());
             // A cache that we cannot watch gets a monitor that refuses everything, and so stays on for GPUs.
@@ -128,7 +128,7 @@ impl Libfabric {
                 Box::leak(Box::new(|range, is_on_demand| import.before_pin(range, is_on_demand)))
             });
             instance.add();
-            Settled {
+            Outcome {
                 mode,
                 has_our_monitor: import.is_some(),
                 is_declined: declined_by.is_some(),
@@ -159,7 +159,7 @@ impl Libfabric {
                 }
             }
         }
-        let Settled { mode, errno, .. } = self.settle(false);
+        let Outcome { mode, errno, .. } = self.set_up(false);
         if matches!(mode, Mode::Watched | Mode::Replaced(_)) {
             return 0;
         }

@@ -56,18 +56,18 @@ pub(super) fn answer(question: &Question) -> Value {
         return answer_without_our_monitor(question, question.add_the_asker(mode));
     };
     let name = question.switch.name;
-    let settled = match CLIENT.get() {
+    let outcome = match CLIENT.get() {
         Client::Us => return question.users,
         Client::Provider(caller) => return answer_a_provider(question, library, caller),
         // This is read before the others have been defined.
         Client::Itself if name == "FI_PREFER_SYSCONFIG" => {
             return if library.would_be_left_on() { question.users } else { question.off() };
         }
-        Client::Itself => library.settle(true),
+        Client::Itself => library.set_up(true),
     };
     match name {
-        MAX_SIZE | MONITOR if settled.is_declined => question.users,
-        _ if !settled.has_our_monitor => answer_without_our_monitor(question, &settled.mode),
+        MAX_SIZE | MONITOR if outcome.is_declined => question.users,
+        _ if !outcome.has_our_monitor => answer_without_our_monitor(question, &outcome.mode),
         // Our monitor keeps ordinary memory out of the cache if it must, and GPUs' can stay in.
         MAX_SIZE | "FI_EFA_MR_CACHE_ENABLE" => question.users,
         // A name that libfabric does not know leaves ours in place, whatever its file says.

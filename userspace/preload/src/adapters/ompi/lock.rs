@@ -71,14 +71,14 @@ mod tests {
 
     #[test]
     fn a_writer_waits_for_the_sharers_and_then_keeps_them_out() {
-        let (turns, stage) = (ReadWriteLock::new(), AtomicU32::new(0));
+        let (lock, stage) = (ReadWriteLock::new(), AtomicU32::new(0));
         thread::scope(|scope| {
-            let share = turns.share();
-            scope.spawn(|| turns.alone(|| assert_eq!(stage.swap(2, Ordering::Relaxed), 1)));
-            while turns.try_share().is_some() {}
+            let share = lock.share();
+            scope.spawn(|| lock.alone(|| assert_eq!(stage.swap(2, Ordering::Relaxed), 1)));
+            while lock.try_share().is_some() {}
             stage.store(1, Ordering::Relaxed);
             drop(share);
-            let _again = turns.share();
+            let _again = lock.share();
             assert_eq!(stage.load(Ordering::Relaxed), 2);
         });
     }

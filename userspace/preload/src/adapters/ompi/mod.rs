@@ -73,7 +73,7 @@ impl Opal {
     }
 
     /// Decides again, now that Open MPI has read its files too, some of which win over any variable.
-    fn settle(&self) -> Mode {
+    fn decide_mode(&self) -> Mode {
         let settings = self.settings();
         let is_off =
             settings.is_some_and(|(on, piped)| on.load(Relaxed) == 0 && !piped.load(Relaxed));
@@ -98,7 +98,7 @@ impl Opal {
         resources: *mut Resources,
         create: impl FnOnce(*mut Resources) -> *mut Module,
     ) -> *mut Module {
-        let mode = preserving_thread_state(|| self.settle());
+        let mode = preserving_thread_state(|| self.decide_mode());
         let (Mode::Watched, Ok(library)) = (&mode, &self.library) else {
             if mode.is_on() {
                 preserving_thread_state(|| mode.announce(&self.name));

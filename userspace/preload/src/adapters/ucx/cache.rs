@@ -110,7 +110,8 @@ impl Cache {
         let new = Self {
             rcache: rcache.into(),
             tracker,
-            generation: tracker.map_or_else(GenerationCheck::shut, |tracker| tracker.generation),
+            generation: tracker
+                .map_or_else(GenerationCheck::never_current, |tracker| tracker.generation),
             libucs,
             tools,
             operations: ours.iter().chain(real_operations.iter().skip(2)).copied().collect(),

@@ -202,7 +202,7 @@ pub(super) unsafe fn register<B: Backend>(
         // The default budget is for the host's memory.
         let most_bytes = if limits.pool.is_some() { usize::MAX } else { limits.most_bytes };
         core.gpu.add(entry, limits.entries.min(MOST_ENTRIES), most_bytes);
-        super::process::expect_visits(core);
+        super::process::expect_evictors(core);
         made
     }))
 }

@@ -15,7 +15,7 @@
 //! ```
 //!
 //! A request that starts in page 2 is offered B, which serves all that A would. A place has no column:
-//! a leaf takes it from an entry, and so does a newer entry. The ledger still knows the loser.
+//! a leaf takes it from an entry, and so does a newer entry. The table still knows the loser.
 
 use super::entry::Entry;
 use crate::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Acquire};

@@ -54,7 +54,7 @@ pub(crate) struct Entry<P> {
 }
 
 // SAFETY: The payload is written only by the thread that has the entry to itself, as the counts
-// and the ledger decide, and it is `Send` and `Sync`.
+// and the table decide, and it is `Send` and `Sync`.
 unsafe impl<P: Payload> Sync for Entry<P> {}
 
 impl<P: Payload> Entry<P> {
@@ -133,7 +133,7 @@ impl<P: Payload> Entry<P> {
     }
 
     /// The same, with no atomic update. `is_open` is asked once the reference has been counted, so
-    /// that a visitor either sees the count or turns us back.
+    /// that an evictor either sees the count, or has closed the fast path.
     ///
     /// # Safety
     ///
@@ -160,7 +160,7 @@ impl<P: Payload> Entry<P> {
         if is_open() {
             return Some(Reference(self.into()));
         }
-        // If a visitor has retired it meanwhile, nothing reads this before the next `fill`.
+        // If an evictor has retired it meanwhile, nothing reads this before the next `fill`.
         self.taken.store(self.taken.load(Relaxed).wrapping_sub(1), Relaxed);
         None
     }
@@ -191,7 +191,7 @@ impl<P: Payload> Entry<P> {
         Some((Reference(self.into()), hits, is_held))
     }
 
-    /// The same for a visitor, who must leave the counts of an entry in use alone.
+    /// The same for an evictor, who must leave the counts of an entry in use alone.
     ///
     /// # Safety
     ///

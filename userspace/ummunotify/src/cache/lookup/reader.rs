@@ -69,7 +69,7 @@ impl<P: Payload> Reader<P> {
     ///
     /// # Safety
     ///
-    /// No other thread may use the entries, except as a visitor does.
+    /// No other thread may use the entries, except as an evictor does.
     #[inline(always)]
     pub(crate) unsafe fn hit_alone(
         &self,

@@ -1,4 +1,4 @@
-//! One candidate's way into the cache: claim an entry, watch, pin, and fill it if nothing has changed.
+//! One attempt to cache a range: reserve an entry, watch, pin, and fill the entry if nothing has changed.
 
 use super::{
     plan::{Caching, Want},
@@ -9,7 +9,7 @@ use crate::{
         core::{Core, Pinned},
         lookup::entry::{Id, Reference},
         process,
-        state::ledger::Retired,
+        state::table::Retired,
     },
     Backend, Error, Result, WatchOptions,
 };
@@ -19,7 +19,7 @@ use std::{io, sync::Arc};
 const TRIES: usize = 3;
 
 /// An entry on its way to being filled. Dropping it undoes the watch and the bookkeeping.
-struct Claim<'a, B: Backend> {
+struct Reservation<'a, B: Backend> {
     core: &'a Core<B>,
     id: Id,
     /// Its cookie, while we must remove the watch.
@@ -30,14 +30,14 @@ struct Claim<'a, B: Backend> {
     is_filled: bool,
 }
 
-impl<B: Backend> Drop for Claim<'_, B> {
+impl<B: Backend> Drop for Reservation<'_, B> {
     #[inline]
     fn drop(&mut self) {
         if let Some(cookie) = self.watch {
             self.core.unwatch(cookie);
         }
         if !self.is_filled {
-            self.core.ledger().vacate(self.id, false);
+            self.core.table().vacate(self.id, false);
         }
     }
 }
@@ -52,41 +52,41 @@ pub(super) unsafe fn attempt<B: Backend>(
 ) -> Result<Reference<Pinned<B>>> {
     let mut retries = 1..TRIES;
     loop {
-        let mut claim = Claim::new(core, want)?;
-        match claim.refusal {
+        let mut reservation = Reservation::new(core, want)?;
+        match reservation.refusal {
             Some(Error::DescriptorLost) if retries.next().is_some() => {
-                drop(claim);
+                drop(reservation);
                 core.recover()?;
                 continue;
             }
             Some(Error::BadRange(ref range)) => return Err(Error::BadRange(range.clone())),
-            _ if want.caching == Caching::OrFail && !claim.is_trusted => {
+            _ if want.caching == Caching::OrFail && !reservation.is_trusted => {
                 return Err(Error::LimitReached)
             }
             _ => {}
         }
         // SAFETY: Our caller makes the same promise.
         let registration = unsafe { pressure::pin(core, want) }.map_err(Error::Backend)?;
-        if let Some(frames) = core.config.frames.as_ref().filter(|_| claim.is_trusted) {
-            frames.record(claim.id, &want.range)?;
+        if let Some(frames) = core.config.frames.as_ref().filter(|_| reservation.is_trusted) {
+            frames.record(reservation.id, &want.range)?;
         }
-        let huge_pages = core.config.huge_pages.as_ref().filter(|_| claim.is_trusted);
+        let huge_pages = core.config.huge_pages.as_ref().filter(|_| reservation.is_trusted);
         if let Some(Err(unwanted)) = huge_pages.map(|it| it.admit(&want.range)) {
-            claim.is_trusted = false;
-            core.edit(|ledger, retired| ledger.invalidate(&unwanted, retired));
+            reservation.is_trusted = false;
+            core.edit(|table, retired| table.invalidate(&unwanted, retired));
         }
         core.catch_up()?;
-        let (entry, is_live) = claim.fill(want, Pinned { registration, core: core.clone() });
+        let (entry, is_live) = reservation.fill(want, Pinned { registration, core: core.clone() });
         if is_live {
-            process::expect_visits(core);
+            process::expect_evictors(core);
         }
-        if is_live || !claim.is_trusted || retries.next().is_none() {
+        if is_live || !reservation.is_trusted || retries.next().is_none() {
             return Ok(entry);
         }
     }
 }
 
-impl<'a, B: Backend> Claim<'a, B> {
+impl<'a, B: Backend> Reservation<'a, B> {
     /// Takes an entry, makes room for it, and watches its range.
     #[inline]
     fn new(core: &'a Core<B>, want: &Want) -> Result<Self> {
@@ -94,14 +94,15 @@ impl<'a, B: Backend> Claim<'a, B> {
         if may_cache {
             pressure::take_from_siblings(core, range.len());
         }
-        let (mut retired, mut ledger) = (Retired::new(), core.ledger());
+        let (mut retired, mut table) = (Retired::new(), core.table());
         let full = || Error::Backend(io::ErrorKind::OutOfMemory.into());
-        let id = ledger.claim(range, want.access).ok_or_else(full)?;
+        let id = table.reserve(range, want.access).ok_or_else(full)?;
         let is_trusted =
-            may_cache && core.may_cache() && ledger.admit(id, range.len(), &mut retired);
-        let cookie = ledger.cookie(id);
-        drop(ledger);
-        let mut claim = Self { core, id, watch: None, is_trusted, refusal: None, is_filled: false };
+            may_cache && core.may_cache() && table.admit(id, range.len(), &mut retired);
+        let cookie = table.cookie(id);
+        drop(table);
+        let mut reservation =
+            Self { core, id, watch: None, is_trusted, refusal: None, is_filled: false };
 
         if let Some(monitor) = core.monitor().filter(|_| is_trusted) {
             // One call ends an evicted entry's watch and starts ours.
@@ -109,28 +110,28 @@ impl<'a, B: Backend> Claim<'a, B> {
             let evicted = retired.last_mut().and_then(|(watch, _)| watch.take());
             let options = evicted.map_or(options, |evicted| options.replacing(evicted));
             match monitor.register_with(range.clone(), cookie, options) {
-                Ok(()) => claim.watch = Some(cookie),
-                Err(error) => (claim.refusal, claim.is_trusted) = (Some(error), false),
+                Ok(()) => reservation.watch = Some(cookie),
+                Err(error) => (reservation.refusal, reservation.is_trusted) = (Some(error), false),
             }
         }
         core.dispose(&retired);
-        Ok(claim)
+        Ok(reservation)
     }
 
-    /// Also returns whether the entry has gone live. A drain dooms it under the same lock: either
+    /// Also returns whether the entry has gone live. A drain invalidates it under the same lock: either
     /// before now, or once it is live.
     #[inline]
     fn fill(&mut self, want: &Want, payload: Pinned<B>) -> (Reference<Pinned<B>>, bool) {
-        self.core.edit(|ledger, retired| {
-            // SAFETY: The claim is ours, and the payload keeps the core, which owns the ledger.
+        self.core.edit(|table, retired| {
+            // SAFETY: The reservation is ours, and the payload keeps the core, which owns the table.
             let entry =
-                unsafe { ledger.fill(self.id, payload, self.is_trusted, want.alone_at, retired) };
+                unsafe { table.fill(self.id, payload, self.is_trusted, want.alone_at, retired) };
             let is_live = entry.is_live();
             self.is_filled = true;
             self.watch.take_if(|_| is_live);
             if self.refusal.is_some() {
-                ledger.stats.refused_watches += 1;
-                ledger.last_refusal = self.refusal.take();
+                table.stats.refused_watches += 1;
+                table.last_refusal = self.refusal.take();
             }
             (entry, is_live)
         })

@@ -1,4 +1,4 @@
-//! The miss: [`plan`] chooses what to try, and each [`attempt`] claims, watches, pins and fills.
+//! The miss: [`plan`] chooses what to try, and each [`attempt`] reserves, watches, pins and fills.
 
 mod attempt;
 pub(super) mod huge_pages;
@@ -20,7 +20,7 @@ pub(super) enum Got<B: Backend> {
     Made(Reference<Pinned<B>>),
 }
 
-/// Registers `range`, which is not empty, unless the ledger has an entry for it after all.
+/// Registers `range`, which is not empty, unless the table has an entry for it after all.
 ///
 /// # Safety
 ///

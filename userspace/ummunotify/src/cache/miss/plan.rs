@@ -9,7 +9,7 @@ use crate::{
     cache::{
         core::{Core, Pinned},
         lookup::entry::{Id, Reference},
-        state::ledger::Ledger,
+        state::table::Table,
     },
     memory, Access, Backend, Error, Result,
 };
@@ -71,7 +71,7 @@ impl Request {
 pub(super) struct Want {
     pub(super) range: Range<usize>,
     pub(super) access: Access,
-    /// The ledger's count of published entries, at a time when none overlapped the range.
+    /// The table's count of published entries, at a time when none overlapped the range.
     pub(super) alone_at: Option<u64>,
     pub(super) caching: Caching,
 }
@@ -96,21 +96,21 @@ pub(super) fn make<B: Backend>(
     request: &Request,
 ) -> std::result::Result<Plan, Reference<Pinned<B>>> {
     let &Request { ref pages, ref aligned, access, may_cache, .. } = request;
-    core.visitors().note_a_miss(&core.config);
-    let mut ledger = core.ledger();
-    let others = if may_cache { ledger.overlapping(aligned) } else { Vec::new() };
-    if let Some(entry) = others.iter().find_map(|&id| ledger.serve(id, pages, access)) {
+    core.evictors().note_a_miss(&core.config);
+    let mut table = core.table();
+    let others = if may_cache { table.overlapping(aligned) } else { Vec::new() };
+    if let Some(entry) = others.iter().find_map(|&id| table.serve(id, pages, access)) {
         return Err(entry);
     }
-    ledger.stats.misses += 1;
-    ledger.credit = ledger.credit.saturating_add(pages.len());
-    let alone_at = others.is_empty().then_some(ledger.published());
+    table.stats.misses += 1;
+    table.credit = table.credit.saturating_add(pages.len());
+    let alone_at = others.is_empty().then_some(table.published());
     let caching = if may_cache { Caching::IfPossible } else { Caching::Never };
 
     let mut wider = Vec::new();
     // A peer's key is never for more pages than its request and the alignment call for.
     if !others.is_empty() && core.config.may_merge && access.remote().is_empty() {
-        wider.extend(merge(core, &mut ledger, request, &others));
+        wider.extend(merge(core, &mut table, request, &others));
     }
     if may_cache && aligned != pages {
         wider.push(Want { range: aligned.clone(), access, alone_at, caching: Caching::OrFail });
@@ -122,7 +122,7 @@ pub(super) fn make<B: Backend>(
 #[inline(never)]
 fn merge<B: Backend>(
     core: &Core<B>,
-    ledger: &mut Ledger<Pinned<B>>,
+    table: &mut Table<Pinned<B>>,
     request: &Request,
     others: &[Id],
 ) -> Option<Want> {
@@ -130,11 +130,11 @@ fn merge<B: Backend>(
     let most =
         if config.limits.allows_partial_hits { len.saturating_mul(FACTOR).max(FLOOR) } else { len };
     let longest = most
-        .min(len.saturating_add(ledger.credit))
+        .min(len.saturating_add(table.credit))
         .min((config.limits.bytes() / PARTS).max(len))
         .min(config.max_len);
     let (mut range, mut access) = (wanted.clone(), request.access);
-    for other in others.iter().map(|&id| ledger.entry(id)) {
+    for other in others.iter().map(|&id| table.entry(id)) {
         let theirs = other.range();
         let shared = theirs.end.min(wanted.end) - theirs.start.max(wanted.start);
         // Neighbours that share an edge page have no bytes in common.
@@ -149,7 +149,7 @@ fn merge<B: Backend>(
             (range, access) = (hull, access | other.access());
         }
     }
-    ledger.credit -= range.len() - len;
+    table.credit -= range.len() - len;
     let has_grown = range != *wanted || access != request.access;
     has_grown.then_some(Want { range, access, alone_at: None, caching: Caching::OrFail })
 }

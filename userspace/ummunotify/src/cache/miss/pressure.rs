@@ -37,15 +37,15 @@ fn retry<B: Backend>(
     let (len, mut waits, mut may_retry) = (want.range.len(), 0..MOST_WAITS, true);
     while error.kind() == io::ErrorKind::OutOfMemory && may_retry {
         let pinned = {
-            let mut ledger = core.ledger();
+            let mut table = core.table();
             // Memory is short, so this is no time for bets.
-            ledger.credit = 0;
-            ledger.stats.pinned_bytes
+            table.credit = 0;
+            table.stats.pinned_bytes
         };
         if error.raw_os_error().is_some() && limits::exceeds_memlock(len, pinned) {
             break;
         }
-        let has_hope = core.edit(|ledger, retired| ledger.evict_bytes(len, retired))
+        let has_hope = core.edit(|table, retired| table.evict_bytes(len, retired))
             || core.config.is_own_memory && core.process.evict(len)
             || want.caching != Caching::OrFail && waits.next().is_some() && wait(core);
         // Even without hope there is one last try, since another thread may just have evicted.
@@ -61,7 +61,7 @@ fn retry<B: Backend>(
 /// Waits a moment, if memory may be on its way back. Returns whether it did.
 fn wait<B: Backend>(core: &Core<B>) -> bool {
     core.release_leftovers();
-    let is_releasing = core.ledger().is_releasing() || core.process.is_releasing();
+    let is_releasing = core.table().is_releasing() || core.process.is_releasing();
     if is_releasing {
         thread::sleep(Duration::from_millis(1));
     }
@@ -76,7 +76,7 @@ pub(super) fn take_from_siblings<B: Backend>(core: &Core<B>, len: usize) {
     pool.recount_if_due(len);
     let excess = (pool.bytes() + len).saturating_sub(limits.bytes());
     if excess > 0 && len <= limits.bytes() {
-        let ours = core.ledger().charged_bytes();
+        let ours = core.table().charged_bytes();
         if pool.bytes() > ours {
             core.process.evict_from_pool(excess, ours);
         }

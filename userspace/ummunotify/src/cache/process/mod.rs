@@ -1,11 +1,13 @@
 //! The caches of this process. They pin against one memlock limit and one cgroup, so they share the
 //! default budget and one reaper, and each may evict another's idle entries.
 
+mod eviction;
 mod pool;
 mod reaping;
-mod visits;
 
 use crate::{memory, Result};
+pub use eviction::is_an_evictor;
+pub(super) use eviction::{expect_evictors, has_barriers, Evictors};
 pub(super) use pool::Pool;
 use reaping::Reaping;
 use std::{
@@ -18,8 +20,6 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
-pub use visits::is_visiting;
-pub(super) use visits::{expect_visits, has_barriers, Visitors};
 
 /// A cache, as the others see it.
 pub(super) trait Sibling: Send + Sync {
@@ -41,12 +41,12 @@ pub(super) trait Sibling: Send + Sync {
     fn report(&self);
 }
 
-/// A cache's place in the list. Visitors hold the lock, so that the cache's drop waits for them.
-type Seat = RwLock<Option<Arc<dyn Sibling>>>;
+/// A cache's place in the list. Evictors hold the lock, so that the cache's drop waits for them.
+type Slot = RwLock<Option<Arc<dyn Sibling>>>;
 
 pub(super) struct Process {
     id: u32,
-    seats: Mutex<Vec<Arc<Seat>>>,
+    slots: Mutex<Vec<Arc<Slot>>>,
     pub(super) pool: Pool,
     reaping: Reaping,
     spare_page: OnceLock<Range<usize>>,
@@ -71,9 +71,9 @@ impl Process {
             if let Some(process) = old.filter(|old| old.id == id) {
                 return process;
             }
-            let (seats, reaping, spare_page) = Default::default();
+            let (slots, reaping, spare_page) = Default::default();
             let new =
-                Box::into_raw(Box::new(Self { id, seats, pool: Pool::new(), reaping, spare_page }));
+                Box::into_raw(Box::new(Self { id, slots, pool: Pool::new(), reaping, spare_page }));
             let old = old.map_or(ptr::null_mut(), |old| ptr::from_ref(old).cast_mut());
             if CURRENT.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_err() {
                 // SAFETY: Nobody else has seen it.
@@ -82,8 +82,8 @@ impl Process {
         }
     }
 
-    fn seats(&self) -> MutexGuard<'_, Vec<Arc<Seat>>> {
-        self.seats.lock().unwrap_or_else(PoisonError::into_inner)
+    fn slots(&self) -> MutexGuard<'_, Vec<Arc<Slot>>> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// # Safety
@@ -94,21 +94,21 @@ impl Process {
         // SAFETY: Only the release of an entry reaches the backend, and the caller answers for that.
         let cache =
             unsafe { std::mem::transmute::<Arc<dyn Sibling + 'a>, Arc<dyn Sibling>>(cache) };
-        let seat = Arc::new(RwLock::new(Some(cache)));
-        self.seats().push(seat.clone());
-        Membership(seat)
+        let slot = Arc::new(RwLock::new(Some(cache)));
+        self.slots().push(slot.clone());
+        Membership(slot)
     }
 
     /// Once this returns, no other cache is using that one, and none will.
-    pub(super) fn leave(&self, Membership(seat): &Membership) {
-        self.seats().retain(|other| !Arc::ptr_eq(other, seat));
-        seat.write().unwrap_or_else(PoisonError::into_inner).take();
-        self.reaping.stop_if(|| self.seats().is_empty());
+    pub(super) fn leave(&self, Membership(slot): &Membership) {
+        self.slots().retain(|other| !Arc::ptr_eq(other, slot));
+        slot.write().unwrap_or_else(PoisonError::into_inner).take();
+        self.reaping.stop_if(|| self.slots().is_empty());
     }
 
     fn each(&self, mut action: impl FnMut(&dyn Sibling)) {
-        let seats = self.seats().clone();
-        seats.iter().for_each(|seat| _ = visit(seat, &mut action));
+        let slots = self.slots().clone();
+        slots.iter().for_each(|slot| _ = with_cache(slot, &mut action));
     }
 
     pub(super) fn is_releasing(&self) -> bool {
@@ -135,11 +135,11 @@ impl Process {
 
     /// `size` gives `None` for a cache that is to be spared.
     fn evict_among(&self, wanted: usize, size: impl Fn(&dyn Sibling) -> Option<usize>) -> bool {
-        let seats = self.seats().clone();
+        let slots = self.slots().clone();
         let mut sized =
-            Vec::from_iter(seats.iter().filter_map(|seat| Some((visit(seat, &size)??, seat))));
+            Vec::from_iter(slots.iter().filter_map(|slot| Some((with_cache(slot, &size)??, slot))));
         sized.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
-        sized.iter().any(|(_, seat)| visit(seat, |cache| cache.evict(wanted)) == Some(true))
+        sized.iter().any(|(_, slot)| with_cache(slot, |cache| cache.evict(wanted)) == Some(true))
     }
 
     /// A page that holds nothing, to register for a buffer that has no address.
@@ -153,8 +153,8 @@ impl Process {
 }
 
 /// A cache that is being dropped is passed over.
-fn visit<R>(seat: &Arc<Seat>, action: impl FnOnce(&dyn Sibling) -> R) -> Option<R> {
-    seat.try_read().ok()?.as_deref().map(action)
+fn with_cache<R>(slot: &Arc<Slot>, action: impl FnOnce(&dyn Sibling) -> R) -> Option<R> {
+    slot.try_read().ok()?.as_deref().map(action)
 }
 
 /// Waits until `is_done`, but not for long: whoever we wait for may be waiting for a lock of our caller's.
@@ -170,7 +170,7 @@ fn await_a_moment(is_done: impl Fn() -> bool) {
     }
 }
 
-pub(super) struct Membership(Arc<Seat>);
+pub(super) struct Membership(Arc<Slot>);
 
 /// Has the caches that are never dropped report at exit.
 pub(super) fn report_at_exit() {

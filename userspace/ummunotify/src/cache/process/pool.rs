@@ -23,7 +23,7 @@ pub(crate) struct Pool {
     /// What `bytes` was about to be when that was last worked out.
     counted_at: AtomicUsize,
     /// The job's budget, and the file on which we have our lock.
-    census: OnceLock<Option<(usize, Descriptor)>>,
+    job: OnceLock<Option<(usize, Descriptor)>>,
 }
 
 fn lock_of(kind: libc::c_int, bytes: &Range<i64>) -> libc::flock {
@@ -47,8 +47,8 @@ fn others(file: &Descriptor, bytes: Range<i64>) -> usize {
 
 impl Pool {
     pub(super) fn new() -> Self {
-        let (bytes, census) = Default::default();
-        Self { bytes, share: usize::MAX.into(), counted_at: usize::MAX.into(), census }
+        let (bytes, job) = Default::default();
+        Self { bytes, share: usize::MAX.into(), counted_at: usize::MAX.into(), job }
     }
 
     #[inline]
@@ -72,13 +72,13 @@ impl Pool {
         let total = self.bytes() + len;
         if total.abs_diff(self.counted_at.load(Relaxed)) > self.share() / 8 {
             self.counted_at.store(total, Relaxed);
-            self.census.get_or_init(Self::enrol);
+            self.job.get_or_init(Self::join_the_job);
             self.recount();
         }
     }
 
     #[cold]
-    fn enrol() -> Option<(usize, Descriptor)> {
+    fn join_the_job() -> Option<(usize, Descriptor)> {
         let (budget, path) = limits::unshared_job_budget()?;
         let (file, me) =
             (Descriptor::new(File::open(path).ok()?.into()).ok()?, std::process::id().into());
@@ -88,8 +88,8 @@ impl Pool {
 
     #[cold]
     pub(super) fn recount(&self) {
-        let census = self.census.get().and_then(Option::as_ref);
-        if let Some((budget, file)) = census.filter(|(_, file)| file.has_its_inode()) {
+        let job = self.job.get().and_then(Option::as_ref);
+        if let Some((budget, file)) = job.filter(|(_, file)| file.has_its_inode()) {
             self.share.store(budget / (1 + others(file, 0..i32::MAX.into())), Relaxed);
         }
     }

@@ -1,5 +1,5 @@
-//! The one thread that unpins freed memory for all of a process's caches, and its manners at `fork`
-//! and at exit.
+//! The one thread that unpins freed memory for all of a process's caches, and how it is paused at
+//! `fork` and at exit.
 
 use super::{await_a_moment, Process};
 use crate::{Reaper, Result};
@@ -25,7 +25,7 @@ const BETWEEN_GPU_CHECKS: Duration = Duration::from_millis(100);
 const BETWEEN_COUNTS: Duration = Duration::from_millis(900);
 
 /// When the thread last did what no event asks for.
-struct Chores {
+struct LastRuns {
     count: Instant,
     gpu_check: Instant,
     has_gpu_memory: bool,
@@ -64,8 +64,11 @@ impl Process {
         // Whoever has closed a cache's descriptor may have closed the thread's too.
         if thread.as_ref().and_then(Reaper::fd).is_none() {
             let set = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failure)?;
-            let mut last =
-                Chores { count: Instant::now(), gpu_check: Instant::now(), has_gpu_memory: false };
+            let mut last = LastRuns {
+                count: Instant::now(),
+                gpu_check: Instant::now(),
+                has_gpu_memory: false,
+            };
             *thread = Some(Reaper::ticking(set.0.as_fd(), move |woken| {
                 Some(self.reap(woken, &mut last))
             })?);
@@ -80,7 +83,7 @@ impl Process {
     }
 
     /// `woken` is the epoll set, if that is readable. Returns how long to sleep at most.
-    fn reap(&self, woken: Option<BorrowedFd<'_>>, last: &mut Chores) -> Duration {
+    fn reap(&self, woken: Option<BorrowedFd<'_>>, last: &mut LastRuns) -> Duration {
         if let Some(set) = woken {
             thread::sleep(HEAD_START);
             let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];

@@ -189,8 +189,8 @@ impl<B: Backend> Builder<B> {
         let is_on =
             |setting: Sourced<bool>| setting.filter(|&(on, _)| on).map(|(_, source)| source);
 
-        let has_visitors = !S::IS_LOCAL || process::has_barriers();
-        let releases_anywhere = backend.releases_on_any_thread() && has_visitors;
+        let has_evictors = !S::IS_LOCAL || process::has_barriers();
+        let releases_anywhere = backend.releases_on_any_thread() && has_evictors;
         let rivals =
             Rivals { threads: !releases_anywhere, processes: backend.is_limited_per_user() };
         let bytes =
@@ -228,7 +228,7 @@ impl<B: Backend> Builder<B> {
             huge_pages: pool.filter(|_| !is_a_test).and_then(|_| HugePages::new()),
             is_local: S::IS_LOCAL,
             releases_anywhere,
-            has_a_reaper: reaper.unwrap_or(releases_anywhere) && has_visitors,
+            has_a_reaper: reaper.unwrap_or(releases_anywhere) && has_evictors,
             print_stats: is_on(settings.print_stats).is_some(),
             frames: is_on(settings.check_hits)
                 .filter(|_| is_own_memory)

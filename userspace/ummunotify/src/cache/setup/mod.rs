@@ -7,7 +7,7 @@ pub(super) mod settings;
 use super::{miss::huge_pages::HugePages, state::frames::Frames};
 use limits::Limits;
 
-/// What the builder has settled.
+/// What the builder has decided.
 pub(super) struct Config {
     pub(super) limits: Limits,
     pub(super) alignment: usize,

@@ -2,5 +2,5 @@
 
 pub(super) mod frames;
 mod large;
-pub(super) mod ledger;
 mod records;
+pub(super) mod table;

@@ -1,4 +1,4 @@
-//! The entries, what the ledger knows of each, and the order in which live ones are evicted.
+//! The entries, what the table knows of each, and the order in which live ones are evicted.
 
 use crate::cache::lookup::entry::{Entry, Id, Payload};
 use std::{
@@ -8,14 +8,14 @@ use std::{
 
 const CHUNK: usize = if cfg!(loom) { 2 } else { 64 };
 
-/// Where an entry is in its life. Each arrow is a method of the ledger.
+/// Where an entry is in its life. Each arrow is a method of the table.
 ///
 /// ```text
-///         claim          admit            fill      evict, kill          vacate
+///        reserve         admit            fill      evict, kill          vacate
 /// Vacant ------> Apart -------> Pending -------> Live ---------> Leaving -------> Vacant
 ///                                  | kill         | with handles
 ///                                  v     fill     v
-///                                Doomed -------> Held
+///                             Invalidated ----> Held
 /// ```
 ///
 /// An entry that is apart or held is vacated with its last handle, and one that was never filled is
@@ -29,7 +29,7 @@ pub(super) enum Phase {
     /// It is watched, and being pinned.
     Pending,
     /// It was pending when its memory changed, so it must not go live.
-    Doomed,
+    Invalidated,
     Live,
     /// Like one that is apart. But its handles may be for only a part of it, so it still counts
     /// against the limit on bytes.

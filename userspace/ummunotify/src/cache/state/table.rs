@@ -33,7 +33,7 @@ const MOST_NEIGHBOURS: usize = 8;
 /// map's reference to it.
 pub(crate) type Retired<P> = SmallVec<[(Option<u64>, Reference<P>); 2]>;
 
-pub(crate) struct Ledger<P> {
+pub(crate) struct Table<P> {
     map: PageMap<P>,
     large: Large,
     records: Records<P>,
@@ -46,9 +46,9 @@ pub(crate) struct Ledger<P> {
     /// How many entries are in [`Phase::Leaving`].
     leaving: usize,
     /// The events of a cache for one thread, until a thread that may has applied them.
-    put_off: Vec<Event>,
-    /// Whether the lock's holder is visiting a cache for one thread, and has shut it.
-    has_a_guest: bool,
+    deferred: Vec<Event>,
+    /// Whether the lock's holder is an evictor of a cache for one thread, and has closed its fast path.
+    has_an_evictor: bool,
     /// How many bytes merging may still register, beyond those that misses have asked for.
     pub(crate) credit: usize,
     /// Its `hits` leaves out those of live entries.
@@ -56,7 +56,7 @@ pub(crate) struct Ledger<P> {
     pub(crate) last_refusal: Option<crate::Error>,
 }
 
-impl<P: Payload> Ledger<P> {
+impl<P: Payload> Table<P> {
     pub(crate) fn new(map: PageMap<P>, limits: Limits) -> Self {
         Self {
             map,
@@ -67,8 +67,8 @@ impl<P: Payload> Ledger<P> {
             bytes: 0,
             leaving: 0,
             large: Large::default(),
-            put_off: Vec::new(),
-            has_a_guest: false,
+            deferred: Vec::new(),
+            has_an_evictor: false,
             credit: 0,
             stats: Stats::default(),
             last_refusal: None,
@@ -108,11 +108,11 @@ impl<P: Payload> Ledger<P> {
         }
     }
 
-    /// Runs `change` for a visitor that has shut the cache, and has passed a barrier since.
-    pub(crate) fn as_a_guest<R>(&mut self, change: impl FnOnce(&mut Self) -> R) -> R {
-        self.has_a_guest = true;
+    /// Runs `change` for an evictor that has closed the fast path, and has passed a barrier since.
+    pub(crate) fn as_an_evictor<R>(&mut self, change: impl FnOnce(&mut Self) -> R) -> R {
+        self.has_an_evictor = true;
         let result = change(self);
-        self.has_a_guest = false;
+        self.has_an_evictor = false;
         result
     }
 
@@ -159,7 +159,7 @@ impl<P: Payload> Ledger<P> {
 
     /// Takes a vacant entry for a registration that is about to be made.
     #[inline]
-    pub(crate) fn claim(&mut self, range: &Range<usize>, access: Access) -> Option<Id> {
+    pub(crate) fn reserve(&mut self, range: &Range<usize>, access: Access) -> Option<Id> {
         let id = self.records.take_vacant()?;
         self.records[id].phase = Phase::Apart;
         self.entry(id).describe(range, access);
@@ -184,8 +184,8 @@ impl<P: Payload> Ledger<P> {
         self.limits.bytes().saturating_sub(self.bytes + self.siblings_bytes())
     }
 
-    /// Evicts until the claimed entry of `len` bytes fits the limits, and returns whether it does.
-    /// From then on, a change to its memory dooms it.
+    /// Evicts until the reserved entry of `len` bytes fits the limits, and returns whether it does.
+    /// From then on, a change to its memory invalidates it.
     #[inline]
     pub(crate) fn admit(&mut self, id: Id, len: usize, retired: &mut Retired<P>) -> bool {
         let Some(room) = self.limits.bytes().checked_sub(len + self.siblings_bytes()) else {
@@ -245,13 +245,13 @@ impl<P: Payload> Ledger<P> {
         std::mem::replace(&mut self.records[id].phase, Phase::Held) == Phase::Pending && may_stay
     }
 
-    /// Gives a claimed entry its registration. It goes live if `may_go_live`, and it is pending.
+    /// Gives a reserved entry its registration. It goes live if `may_go_live`, and it is pending.
     ///
     /// `alone_at` is a value of [`Self::published`] at which nothing overlapped it.
     ///
     /// # Safety
     ///
-    /// The entry must be claimed and not yet filled, and `payload` must keep this ledger alive.
+    /// The entry must be reserved and not yet filled, and `payload` must keep this table alive.
     #[inline]
     pub(crate) unsafe fn fill(
         &mut self,
@@ -262,7 +262,7 @@ impl<P: Payload> Ledger<P> {
         retired: &mut Retired<P>,
     ) -> Reference<P> {
         let is_live = self.end_pending(id, may_go_live);
-        // SAFETY: A claimed entry is new or released, and our records own it.
+        // SAFETY: A reserved entry is new or released, and our records own it.
         let entry = unsafe { self.entry(id).fill(payload, is_live) };
         self.stats.registrations += 1;
         self.stats.pinned_bytes += entry.range().len();
@@ -302,15 +302,15 @@ impl<P: Payload> Ledger<P> {
         }
     }
 
-    /// Retires a live entry, or dooms a pending one. Returns whether it has retired it.
+    /// Retires a live entry, or invalidates a pending one. Returns whether it has retired it.
     fn kill(&mut self, id: Id, retired: &mut Retired<P>) -> bool {
         if self.records[id].phase == Phase::Pending {
-            self.records[id].phase = Phase::Doomed;
+            self.records[id].phase = Phase::Invalidated;
         }
         self.retire(id, retired).is_some()
     }
 
-    /// Kills the entry that `event` is about. Returns false if a guest has had to leave it live.
+    /// Kills the entry that `event` is about. Returns false if an evictor has had to leave it live.
     pub(crate) fn apply(&mut self, event: &Event, retired: &mut Retired<P>) -> bool {
         let Some(id) = self.records.by_cookie(event.cookie) else { return true };
         // Only a live entry's pin is sure to have held the pages that were compared.
@@ -325,18 +325,18 @@ impl<P: Payload> Ledger<P> {
         self.records[id].phase != Phase::Live
     }
 
-    pub(crate) fn put_off(&mut self, event: Event) {
-        self.put_off.push(event);
+    pub(crate) fn defer(&mut self, event: Event) {
+        self.deferred.push(event);
     }
 
-    pub(crate) fn has_put_off(&self) -> bool {
-        !self.put_off.is_empty()
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
     }
 
-    pub(crate) fn apply_what_was_put_off(&mut self, retired: &mut Retired<P>) {
-        let mut events = std::mem::take(&mut self.put_off);
+    pub(crate) fn apply_deferred(&mut self, retired: &mut Retired<P>) {
+        let mut events = std::mem::take(&mut self.deferred);
         events.retain(|event| !self.apply(event, retired));
-        self.put_off = events;
+        self.deferred = events;
     }
 
     /// Kills every entry that overlaps `range`, at the user's request.
@@ -354,8 +354,8 @@ impl<P: Payload> Ledger<P> {
     #[inline]
     fn retire(&mut self, id: Id, retired: &mut Retired<P>) -> Option<usize> {
         let (entry, hits, is_held) = match self.records[id].phase {
-            // SAFETY: It is live, and a guest has shut the cache.
-            Phase::Live if self.has_a_guest => unsafe { self.entry(id).retire_if_idle() }?,
+            // SAFETY: It is live, and an evictor has closed the fast path.
+            Phase::Live if self.has_an_evictor => unsafe { self.entry(id).retire_if_idle() }?,
             Phase::Live => self.entry(id).retire()?,
             _ => return None,
         };

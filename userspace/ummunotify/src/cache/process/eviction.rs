@@ -1,15 +1,16 @@
-//! What the process's other caches, its reaper, its forks and its exit may do to this one.
+//! Cross-cache eviction. An *evictor* is another cache, the reaper or a fork handler, which releases this
+//! cache's entries without being one of its users.
 //!
 //! The owner of a cache for one thread takes no lock on a hit, and makes no atomic update. It counts
-//! its reference first, and then checks that the cache is open. So a visitor shuts the cache, has every
-//! thread pass a barrier, and can then trust that an entry which looks idle is, and will stay so.
+//! its reference first, and then checks that the fast path is open. So an evictor closes the fast path, and
+//! has every thread pass a barrier. An entry that then looks idle is idle, and will stay so.
 
 use super::{await_a_moment, reaping, Sibling};
 use crate::{
     cache::{
         core::{Core, Pinned},
         setup::{settings, Config},
-        state::ledger::{Ledger, Retired},
+        state::table::{Retired, Table},
         Mode,
     },
     sync::thread_token,
@@ -22,13 +23,13 @@ use std::{
 };
 
 thread_local! {
-    static IS_VISITING: Cell<bool> = const { Cell::new(false) };
+    static IS_AN_EVICTOR: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether this thread is releasing for a cache that it may never have used.
 #[doc(hidden)]
-pub fn is_visiting() -> bool {
-    IS_VISITING.get()
+pub fn is_an_evictor() -> bool {
+    IS_AN_EVICTOR.get()
 }
 
 fn membarrier(command: libc::c_int) -> libc::c_long {
@@ -36,7 +37,7 @@ fn membarrier(command: libc::c_int) -> libc::c_long {
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) }
 }
 
-/// Whether a cache for one thread can have visitors.
+/// Whether a cache for one thread can have evictors.
 pub(in crate::cache) fn has_barriers() -> bool {
     membarrier(libc::MEMBARRIER_CMD_QUERY).max(0)
         & libc::c_long::from(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
@@ -48,99 +49,99 @@ fn barrier() -> bool {
     pass() || membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) == 0 && pass()
 }
 
-/// What a cache keeps for the sake of its visitors.
-pub(in crate::cache) struct Visitors {
+/// What a cache knows of its evictors.
+pub(in crate::cache) struct Evictors {
     /// The thread that built it, or that had its latest miss.
-    home: AtomicUsize,
+    thread: AtomicUsize,
     present: AtomicUsize,
     are_expected: AtomicBool,
     /// Whether a child would lack the pages of its entries.
     hides_pages: AtomicBool,
 }
 
-impl Visitors {
+impl Evictors {
     pub(in crate::cache) fn new() -> Self {
         let (present, are_expected, hides_pages) = Default::default();
-        Self { home: thread_token().into(), present, are_expected, hides_pages }
+        Self { thread: thread_token().into(), present, are_expected, hides_pages }
     }
 
     #[inline]
     pub(in crate::cache) fn note_a_miss(&self, config: &Config) {
         if !config.releases_anywhere {
-            self.home.store(thread_token(), Relaxed);
+            self.thread.store(thread_token(), Relaxed);
         }
     }
 
     pub(in crate::cache) fn await_departure(&self) {
-        await_a_moment(|| self.present.load(Acquire) == 0 || is_visiting());
+        await_a_moment(|| self.present.load(Acquire) == 0 || is_an_evictor());
     }
 
     pub(in crate::cache) fn forget_the_reaper(&self) {
         self.are_expected.store(false, Relaxed);
     }
 
-    fn is_home(&self) -> bool {
-        self.home.load(Relaxed) == thread_token()
+    fn is_on_its_thread(&self) -> bool {
+        self.thread.load(Relaxed) == thread_token()
     }
 }
 
 /// Is called for each new entry, so that a cache which never has one costs no thread.
 #[inline]
-pub(in crate::cache) fn expect_visits<B: Backend>(core: &Core<B>) {
+pub(in crate::cache) fn expect_evictors<B: Backend>(core: &Core<B>) {
     #[cold]
     fn prepare<B: Backend>(core: &Core<B>) {
         let Some(monitor) =
-            core.monitor().filter(|_| !core.visitors().are_expected.swap(true, Relaxed))
+            core.monitor().filter(|_| !core.evictors().are_expected.swap(true, Relaxed))
         else {
             return;
         };
-        core.visitors().hides_pages.store(core.backend().hides_pages_from_children(), Relaxed);
+        core.evictors().hides_pages.store(core.backend().hides_pages_from_children(), Relaxed);
         reaping::install_handlers();
         if core.config.has_a_reaper && core.process.reap_for(monitor.as_fd()).is_err() {
-            core.ledger().do_without_a_reaper();
+            core.table().do_without_a_reaper();
         }
     }
-    if core.config.is_own_memory && !core.visitors().are_expected.load(Relaxed) {
+    if core.config.is_own_memory && !core.evictors().are_expected.load(Relaxed) {
         prepare(core);
     }
 }
 
-/// Runs `work` as one who is no user of the cache.
-fn as_a_visitor<B: Backend, R>(core: &Core<B>, work: impl FnOnce() -> R) -> R {
-    struct Visit<'a>(&'a Visitors, bool);
-    impl Drop for Visit<'_> {
+fn as_an_evictor<B: Backend, R>(core: &Core<B>, work: impl FnOnce() -> R) -> R {
+    struct Presence<'a>(&'a Evictors, bool);
+    impl Drop for Presence<'_> {
         fn drop(&mut self) {
-            IS_VISITING.set(self.1);
+            IS_AN_EVICTOR.set(self.1);
             self.0.present.fetch_sub(1, Release);
         }
     }
-    core.visitors().present.fetch_add(1, SeqCst);
-    let _visit = Visit(core.visitors(), IS_VISITING.replace(true));
+    core.evictors().present.fetch_add(1, SeqCst);
+    let _presence = Presence(core.evictors(), IS_AN_EVICTOR.replace(true));
     work()
 }
 
 /// Like [`Core::edit`], on any thread.
 fn edit<B: Backend>(
     core: &Core<B>,
-    change: impl FnOnce(&mut Ledger<Pinned<B>>, &mut Retired<Pinned<B>>) -> bool,
+    change: impl FnOnce(&mut Table<Pinned<B>>, &mut Retired<Pinned<B>>) -> bool,
 ) -> bool {
-    core.edit(|ledger, retired| {
-        if !core.config.is_local || core.visitors().is_home() {
-            return change(ledger, retired);
+    core.edit(|table, retired| {
+        if !core.config.is_local || core.evictors().is_on_its_thread() {
+            return change(table, retired);
         }
-        core.shut();
-        barrier() && ledger.as_a_guest(|ledger| change(ledger, retired))
+        core.close_fast_path();
+        barrier() && table.as_an_evictor(|table| change(table, retired))
     })
 }
 
 fn is_within_reach<B: Backend>(core: &Core<B>) -> bool {
-    core.config.is_own_memory && (core.config.releases_anywhere || core.visitors().is_home())
+    core.config.is_own_memory
+        && (core.config.releases_anywhere || core.evictors().is_on_its_thread())
 }
 
 impl<B: Backend> Sibling for Core<B> {
     fn bytes_within_reach(&self) -> usize {
         if is_within_reach(self) {
-            return self.ledger().charged_bytes();
+            return self.table().charged_bytes();
         }
         0
     }
@@ -150,34 +151,34 @@ impl<B: Backend> Sibling for Core<B> {
     }
 
     fn is_releasing(&self) -> bool {
-        is_within_reach(self) && self.ledger().is_releasing()
+        is_within_reach(self) && self.table().is_releasing()
     }
 
     fn evict(&self, wanted: usize) -> bool {
-        as_a_visitor(self, || edit(self, |ledger, retired| ledger.evict_bytes(wanted, retired)))
+        as_an_evictor(self, || edit(self, |table, retired| table.evict_bytes(wanted, retired)))
     }
 
     fn reap(&self) -> bool {
         let Some(monitor) = self.monitor().filter(|_| self.config.has_a_reaper) else {
             return false;
         };
-        let has_more = || monitor.changed() || self.ledger().has_put_off();
-        if !has_more() && !self.ledger().is_releasing() {
+        let has_more = || monitor.changed() || self.table().has_deferred();
+        if !has_more() && !self.table().is_releasing() {
             return false;
         }
-        as_a_visitor(self, || {
+        as_an_evictor(self, || {
             // Opening the device again is for the program's own threads to do.
             if matches!(self.drain(), Err(Error::DescriptorLost)) {
                 self.evict(usize::MAX);
                 return false;
             } else if self.config.is_local {
                 self.release_leftovers();
-                edit(self, |ledger, retired| {
-                    ledger.apply_what_was_put_off(retired);
+                edit(self, |table, retired| {
+                    table.apply_deferred(retired);
                     true
                 });
             } else {
-                self.settle();
+                self.finish_pending_work();
             }
             has_more()
         })
@@ -186,13 +187,13 @@ impl<B: Backend> Sibling for Core<B> {
     fn reap_gpu_memory(&self) -> bool {
         let has_any = self.config.has_a_reaper && !self.gpu.is_empty();
         if has_any {
-            as_a_visitor(self, || self.gpu.release_freed());
+            as_an_evictor(self, || self.gpu.release_freed());
         }
         has_any
     }
 
     fn prepare_for_a_fork(&self) {
-        if self.visitors().hides_pages.load(Relaxed) && is_within_reach(self) {
+        if self.evictors().hides_pages.load(Relaxed) && is_within_reach(self) {
             self.evict(usize::MAX);
         }
     }
@@ -206,7 +207,7 @@ impl<B: Backend> Sibling for Core<B> {
             mode => mode.to_string(),
         };
         let refusal =
-            self.ledger().last_refusal.as_ref().map(|error| format!("; last refusal: {error}"));
+            self.table().last_refusal.as_ref().map(|error| format!("; last refusal: {error}"));
         settings::say(&format!("{mode}: {}{}", self.stats(), refusal.unwrap_or_default()));
     }
 }
