@@ -32,7 +32,7 @@ libs: $(OUT)/c/libummunotify.a
 # and each load that starts a thread takes a thread key for good.
 link = $(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror -shared -fPIC $(LDFLAGS) \
 	-Wl,-soname,$1.0,--version-script=$2/exports.map,--gc-sections,--strip-debug \
-	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 $3 -ldl -lpthread -lm
+	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 $3 -ldl -lpthread
 PRELOAD := preload/entry.c $(OUT)/libummunotify_preload.a -Wl,--exclude-libs,ALL
 
 # It is built last, so it stands for all of them, and `sudo make install` needs no cargo.

@@ -233,6 +233,7 @@ $(STAGE)/images: rcache.c show.c buffer.h check.h Makefile
 		touch $$image/etc/passwd $$image/etc/group $$image/.singularity.d/env/99-base.sh && \
 		cp /bin/busybox $$image/bin/sh || exit; done
 	printf '#!/bin/sh\nexec "$$@"\n' | install /dev/stdin $@.new/glibc/.singularity.d/runscript
+	printf '#!/bin/sh\n' | install /dev/stdin $@.new/glibc/.singularity.d/startscript
 	$(OLD_CC) $(CFLAGS) -Wno-unused-parameter -DMADV_PAGEOUT=21 -nostdinc -isystem $(OLD_ROOT)/usr/include \
 		-isystem $(shell $(CC) -print-file-name=include) -isystem $(CONTAINERS)/include -o $@.new/glibc/bin/rcache \
 		rcache.c -L$(CONTAINERS)/lib -Wl,-rpath-link,$(CONTAINERS)/lib -lucs -lucm -libverbs -lpthread
@@ -242,6 +243,7 @@ $(STAGE)/images: rcache.c show.c buffer.h check.h Makefile
 		--library-path $(OLD_ROOT)/lib64:$(CONTAINERS)/lib --list $@.new/glibc/$$file; done | \
 		grep -o '/[^ ]* (' | tr -d '(' | sort -u | xargs cp -Lnt $@.new/glibc/lib
 	cp -Ln $(addprefix $(OLD_ROOT)/lib64/,libutil.so.1 librt.so.1 libm.so.6 libdl.so.2) $@.new/glibc/lib
+	cp -P --remove-destination $(OLD_ROOT)/lib64/ld-* $@.new/glibc/lib
 	musl-gcc -Wall -Wextra -Werror -o $@.new/musl/bin/show show.c
 	cp -L /lib/ld-musl-x86_64.so.1 $@.new/musl/lib
 	mv $@.new $@

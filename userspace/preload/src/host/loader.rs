@@ -171,7 +171,10 @@ impl Scope {
         // The loader may give another version of the same object's.
         let found_by = |handle: Handle| {
             let home = Object::holding(handle.symbol(name)?.address())?;
-            definitions.iter().find(|it| home.span.contains(&it.address())).copied()
+            definitions
+                .iter()
+                .find(|it| Object::holding(it.address()).as_ref() == Some(&home))
+                .copied()
         };
         let own = || found_by(Handle::of(self.object.as_ref()?)?);
         let chosen = (definitions.len() > 1).then(|| found_by(global).or_else(own)).flatten();

@@ -20,7 +20,8 @@ use ummunotify_launch::program::file_name;
 pub(crate) struct Object {
     /// The name that the loader knows it by, which is empty for the program.
     name: CString,
-    /// From the start of its first segment to the end of its last.
+    /// From its start to the end of its code. Whole libraries can lie between the code and the data of an old
+    /// glibc's loader.
     pub(crate) span: Range<usize>,
     /// What the loader has added to the addresses in its file.
     pub(crate) base: usize,
@@ -77,8 +78,9 @@ impl Loaded<'_> {
     }
 
     fn span(&self) -> Range<usize> {
-        let ranges = self.segments(libc::PT_LOAD).map(|(range, _)| range);
-        ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+        let first = self.segments(libc::PT_LOAD).next().map(|it| it.0).unwrap_or_default();
+        let code = self.segments(libc::PT_LOAD).filter(|it| it.1.p_flags & libc::PF_X != 0);
+        first.start..code.last().map_or(first.end, |it| it.0.end)
     }
 
     pub(super) fn object(&self) -> Object {
@@ -98,7 +100,7 @@ impl Loaded<'_> {
 fn with_object<T>(address: usize, read: impl Fn(&Loaded<'_>) -> Option<T>) -> Option<T> {
     let mut found = None;
     each(&mut |loaded| {
-        if loaded.span().contains(&address) {
+        if loaded.segments(libc::PT_LOAD).any(|it| it.0.contains(&address)) {
             found = read(loaded);
         }
     });
