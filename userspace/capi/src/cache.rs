@@ -112,6 +112,32 @@ pub unsafe extern "C" fn ummunotify_cache_get(
                 return 0;
             }
         }
+        get_slowly(cache, address, length, access, out)
+    }
+}
+
+/// # Safety
+///
+/// As for a get.
+#[inline(never)]
+unsafe extern "C" fn get_slowly(
+    cache: Option<&CCache>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    mut out: Option<&mut MaybeUninit<*mut CHandle>>,
+) -> c_int {
+    let bytes = address as usize..(address as usize).wrapping_add(length);
+    // SAFETY: Our caller makes the same promise.
+    unsafe {
+        let hit = cache.filter(|_| out.is_some()).and_then(|cache| match &cache.0 {
+            Kind::Local(cache) => cache.quick_gpu_hit(bytes, access).map(handle::local),
+            Kind::Shared(cache) => cache.quick_gpu_hit(bytes, access).map(handle::shared),
+        });
+        if let (Some(hit), Some(out)) = (hit, &mut out) {
+            out.write(hit);
+            return 0;
+        }
         get_with!(cache, access, out, |cache, access| cache.get(range(address, length)?, access))
     }
 }

@@ -216,7 +216,7 @@ fn can_load_us(loader: &File, buffer: &mut [u8; 2048]) -> bool {
 /// those of libraries. So a large file takes no longer than a small one.
 pub fn may_use_a_transport(path: &CStr) -> bool {
     const NAMES: [&str; 6] = ["MPI_Init", "libmpi", "libucp", "ucp_rcache", "libfabric", "ibverbs"];
-    const MOST_BYTES: u64 = 2 << 20;
+    const MOST_BYTES: u64 = 1 << 20;
     const STEP: usize = 8176;
     let Some(file) = open_to_read(path) else { return false };
     let (mut table, mut buffer) = ([0; 8192], [0; STEP + 16]);

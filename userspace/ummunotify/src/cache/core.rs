@@ -181,10 +181,15 @@ impl<B: Backend> Core<B> {
         self.reader.set_fresh_at(NEVER);
     }
 
+    #[inline]
+    pub(super) fn is_caught_up(&self) -> bool {
+        self.reader.counter() == self.caught_up_at.load(Ordering::Acquire)
+    }
+
     /// Does what is waiting to be done, if anything is. Only a thread that uses the cache may.
     #[inline]
     pub(super) fn catch_up(&self) -> Result<()> {
-        if self.reader.counter() == self.caught_up_at.load(Ordering::Acquire) {
+        if self.is_caught_up() {
             return Ok(());
         }
         self.catch_up_slowly()

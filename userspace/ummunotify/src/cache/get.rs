@@ -145,6 +145,21 @@ impl<B: Backend, S: Sharing> Cache<B, S> {
         entry.map(Handle::new)
     }
 
+    /// The same for GPU memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn quick_gpu_hit(&self, range: Range<usize>, access: u32) -> Option<Handle<B, S>> {
+        let core = &*self.core;
+        if core.gpu.is_empty() || range.is_empty() || core.fork.check().is_err() {
+            return None;
+        }
+        core.is_caught_up().then(|| core.gpu.find(&range, access))??.ok().map(Handle::new)
+    }
+
     /// Tries each entry that the map has for the start of `range`. The caller must have drained.
     #[inline(always)]
     fn find(&self, range: &Range<usize>, access: Access) -> Option<Reference<Pinned<B>>> {

@@ -29,6 +29,8 @@ const MOST_ENTRIES: usize = 4096;
 /// How many entries that start at or before a request are tried.
 const MOST_TRIED: usize = 8;
 
+type Hit<B> = std::result::Result<Reference<Pinned<B>>, u64>;
+
 struct GpuEntry<B: Backend> {
     /// The registered bytes that are within the allocation.
     range: Range<usize>,
@@ -43,7 +45,8 @@ struct Table<B: Backend> {
     /// By their starts.
     entries: Vec<GpuEntry<B>>,
     clock: u64,
-    hits: u64,
+    /// How many of the clock's steps were not for hits.
+    other_uses: u64,
 }
 
 pub(super) struct GpuEntries<B: Backend> {
@@ -54,7 +57,7 @@ pub(super) struct GpuEntries<B: Backend> {
 impl<B: Backend> GpuEntries<B> {
     pub(super) fn new() -> Self {
         Self {
-            table: Mutex::new(Table { entries: Vec::new(), clock: 0, hits: 0 }),
+            table: Mutex::new(Table { entries: Vec::new(), clock: 0, other_uses: 0 }),
             is_empty: true.into(),
         }
     }
@@ -71,32 +74,36 @@ impl<B: Backend> GpuEntries<B> {
     /// How many hits and entries it has.
     pub(super) fn counts(&self) -> (u64, usize) {
         let table = self.table();
-        (table.hits, table.entries.len())
+        (table.clock - table.other_uses, table.entries.len())
     }
 
+    /// Returns the entry that serves the request, or else the buffer id of one that has been freed.
     #[inline]
-    pub(super) fn hit(&self, range: &Range<usize>, access: Access) -> Option<Reference<Pinned<B>>> {
-        if self.is_empty() {
-            return None;
-        }
+    pub(super) fn find(&self, range: &Range<usize>, access: u32) -> Option<Hit<B>> {
         let mut guard = self.table();
         let table = &mut *guard;
         let end = table.entries.partition_point(|it| it.range.start <= range.start);
         let serves = |it: &&mut GpuEntry<B>| {
-            range.end <= it.range.end && it.registration.access().contains(access)
+            range.end <= it.range.end && it.registration.serves(range, access)
         };
         let entry = table.entries[..end].iter_mut().rev().take(MOST_TRIED).find(serves)?;
-        (table.clock, table.hits) = (table.clock + 1, table.hits + 1);
+        table.clock += 1;
         entry.used_at = table.clock;
         let (driver, id, registration) =
             (entry.driver, entry.buffer_id, entry.registration.clone());
         drop(guard);
         if driver.buffer_id(range.start) == Some(id) {
-            return Some(registration);
+            return Some(Ok(registration));
         }
-        self.table().hits -= 1;
-        self.remove(|it| it.buffer_id == id);
-        None
+        self.table().other_uses += 1;
+        Some(Err(id))
+    }
+
+    /// The same, and it drops the entries of a freed allocation.
+    #[inline]
+    pub(super) fn hit(&self, range: &Range<usize>, access: Access) -> Option<Reference<Pinned<B>>> {
+        let found = (!self.is_empty()).then(|| self.find(range, access.bits().into()))??;
+        found.inspect_err(|&id| _ = self.remove(|it| it.buffer_id == id)).ok()
     }
 
     /// Returns whether there was any. They are released without the lock.
@@ -156,7 +163,7 @@ impl<B: Backend> GpuEntries<B> {
             let Some((oldest, _)) = idle.min_by_key(|(_, it)| it.used_at) else { return };
             evicted.push(table.entries.remove(oldest));
         }
-        table.clock += 1;
+        (table.clock, table.other_uses) = (table.clock + 1, table.other_uses + 1);
         new.used_at = table.clock;
         let at = table.entries.partition_point(|it| it.range.start <= new.range.start);
         table.entries.insert(at, new);
