@@ -1,4 +1,4 @@
-"""outcomes.py FILE MODULE...: runs another project's unittest modules, and lists each outcome in FILE."""
+"""outcomes.py FILE MODULE...: runs unittest modules, and lists each outcome in FILE."""
 
 import os
 import sys
