@@ -11,7 +11,7 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
 	fabric-open fabric-static coarrays hunt mpi mpi-mpich pinner pins pins-static plugins rcache start handwritten ucp ucx-example elder \
-	confined gpu ordinary shim pins-asan pins-tsan) $(STAGE)/lib/confined.so \
+	confined gpu gpu-hip ordinary shim pins-asan pins-tsan) $(STAGE)/lib/confined.so \
 	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libshort libslow-locks libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
@@ -143,6 +143,14 @@ $(CUDA): cuda.c cuda.h
 
 $(BIN)/gpu: gpu.c $(CUDA) $(STAGE)/include/ummunotify.h
 	$(CC) $(CFLAGS) -o $@ gpu.c $(CUDA) $(call package,ummunotify) -libverbs -Wl,-rpath,$(dir $(CUDA))
+
+# The same stand-in under HIP's names, and a program that has only that.
+HIP := $(STAGE)/hip/libamdhip64.so.7
+AS_HIP := -DcuPointerGetAttribute=hipPointerGetAttribute -DcuInit=hipGetLastError
+$(BIN)/gpu-hip: gpu.c cuda.c cuda.h $(STAGE)/include/ummunotify.h
+	mkdir -p $(dir $(HIP))
+	$(CC) $(CFLAGS) $(AS_HIP) -Wno-unused-parameter -shared -fPIC -o $(HIP) cuda.c -Wl,-soname,$(notdir $(HIP))
+	$(CC) $(CFLAGS) $(AS_HIP) -o $@ gpu.c $(HIP) $(call package,ummunotify) -libverbs -Wl,-rpath,$(dir $(HIP))
 
 $(BIN)/gpu-ucp: ucp.c $(CUDA)
 	$(CC) $(CFLAGS) -DGPU -isystem $(OTHER_MPIS)/conda/include -o $@ ucp.c $(CUDA) -L$(OTHER_MPIS)/conda/lib -lucp \

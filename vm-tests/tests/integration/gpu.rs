@@ -10,9 +10,12 @@ fn a_reallocated_buffer_is_wrong_with_a_naive_cache_and_right_with_ours() {
     assert_eq!(sh("gpu naive"), "WRONG\n");
     assert_eq!(sh("gpu reallocated"), "right, with 9 registrations\n");
     // The flags are UMMUNOTIFY_CACHE_GPU_MEMORY, and then UMMUNOTIFY_CACHE_ONE_THREAD too.
-    for command in
-        ["UMMUNOTIFY_GPU_MEMORY=Yes gpu reallocated", "gpu reallocated 128", "gpu reallocated 130"]
-    {
+    for command in [
+        "UMMUNOTIFY_GPU_MEMORY=Yes gpu reallocated",
+        "gpu reallocated 128",
+        "gpu reallocated 130",
+        "gpu-hip reallocated 128",
+    ] {
         assert_eq!(sh(command), "right, with 3 registrations\n", "{command}");
     }
 }
