@@ -201,9 +201,14 @@ static void take_the_way(void)
 	WAY("cache") {
 		ummunotify_cache *cache;
 		ummunotify_handle *handle;
+		struct buffer buffer = new_buffer(TRUNCATE);
 
 		CHECK(!ummunotify_cache_create_verbs(connect_to_itself(), 0, NULL, &cache));
-		CHECK(!ummunotify_cache_get_buffer(cache, map_at(NULL, PAGE), PAGE, UMMUNOTIFY_ACCESS_READ, &handle));
+		CHECK(!ummunotify_cache_get_buffer(cache, buffer.start, PAGE, UMMUNOTIFY_ACCESS_READ, &handle));
+		if (getenv("TRUNCATE_AN_IDLE_ENTRY")) {
+			ummunotify_handle_put(handle);
+			apply(TRUNCATE, buffer);
+		}
 	}
 	WAY("child") {
 		domain = connect_to_itself();

@@ -53,7 +53,8 @@ pub enum Verdict {
     Protected,
     NotProtected,
     NothingToProtect,
-    /// It has met no cache so far, and has not proved at its exit that it pinned nothing.
+    /// It has met no cache so far, and has not proved at its exit that it pinned nothing. Or pages were
+    /// replaced under a pin that it may be watching itself.
     #[default]
     Undecided,
 }

@@ -113,6 +113,16 @@ fn pages_that_are_replaced_under_a_peers_key_are_never_called_protected() {
     );
     let output = stops("ummunotify run --require pins exposed 100", "had it registered");
     assert!(!output.contains("right"), "{output}");
+    stops("WAY=cache ummunotify run --require pins exposed 100", "had it registered");
+}
+
+#[test]
+#[parallel]
+fn a_change_that_the_programs_own_cache_may_have_heard_of_is_left_to_it() {
+    let (output, summary) =
+        hunt("--require", "WAY=cache TRUNCATE_AN_IDLE_ENTRY=1 LAUNCH pins healthy");
+    assert!(output.contains("status 0") && !output.contains("protected"), "{output}");
+    assert!(summary["missed"] == 0 && summary["verdicts"]["undecided"] == 1, "{summary:#}");
 }
 
 #[test]

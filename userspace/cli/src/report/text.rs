@@ -69,7 +69,7 @@ impl Summary {
             Verdict::Protected => format!("{number} protected"),
             Verdict::NotProtected => format!("{number} NOT protected"),
             Verdict::NothingToProtect => format!("{number} with nothing to protect"),
-            Verdict::Undecided => format!("{number} that had met no cache"),
+            Verdict::Undecided => format!("{number} undecided"),
         });
         let mut second = list(verdicts.collect()) + ".";
         if self.unfinished > 0 {

@@ -13,7 +13,11 @@ use crate::{
 };
 pub(crate) use helper::Helper;
 pub(crate) use pages::{check, quiet_owner};
-use std::{fs, os::fd::AsRawFd, time::Duration};
+use std::{
+    fs,
+    os::fd::{AsRawFd, RawFd},
+    time::Duration,
+};
 use ummunotify_report::verdict::{self, misses};
 
 /// Does every task in the queue, after those that another thread has taken from it.
@@ -60,12 +64,20 @@ impl Watcher {
     }
 }
 
-/// Whether the program has opened the device itself, as it has if it uses our cache.
-pub(crate) fn program_has_a_monitor() -> bool {
+/// The descriptors with which the program has opened the device itself, as it has if it uses our cache.
+pub(crate) fn programs_monitors() -> impl Iterator<Item = RawFd> {
     let mut ours = crate::adapters::replaced::descriptors();
     ours.extend(Watcher::get().map(|watcher| watcher.monitor.as_raw_fd()));
-    fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().any(|entry| {
-        fs::read_link(entry.path()).is_ok_and(|it| it.as_os_str() == ummunotify::DEVICE_PATH)
-            && ours.iter().all(|fd| entry.file_name() != *fd.to_string())
+    let open = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    open.filter(|it| {
+        fs::read_link(it.path()).is_ok_and(|it| it.as_os_str() == ummunotify::DEVICE_PATH)
     })
+    .filter_map(|it| it.file_name().to_str()?.parse().ok())
+    .filter(move |fd| !ours.contains(fd))
+}
+
+/// Whether one of those has had an event. The program may then know of a change, and be about to release its pin.
+fn program_has_had_events() -> bool {
+    let fdinfo = |fd| fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
+    programs_monitors().any(|fd| !fdinfo(fd).contains("ummunotify-counter:\t0\n"))
 }

@@ -3,7 +3,7 @@
 //! A program is stopped only on proof. A page that we cannot identify is none, and neither is an address
 //! with no mapping, since the program may have the same pages somewhere else.
 
-use super::{causes, program_has_a_monitor, trace::Origin};
+use super::{causes, program_has_had_events, trace::Origin};
 use crate::{
     host::{self, keeping_errno, lock, page_size, preserving_thread_state},
     pins::{
@@ -171,9 +171,12 @@ impl Watcher {
     }
 
     pub(super) fn report_if_replaced(&self, suspicion: &Suspicion) {
-        let is_news = suspicion.pin.miss.get().is_none() && self.has_changed(suspicion);
-        // Such a program has heard of the change itself, and may be about to release the pin.
-        if is_news && !program_has_a_monitor() {
+        if suspicion.pin.miss.get().is_some() || !self.has_changed(suspicion) {
+            return;
+        }
+        if program_has_had_events() {
+            verdict::leave_undecided();
+        } else {
             let (miss, complete) = suspicion.miss();
             misses::add(miss, complete);
         }
@@ -184,7 +187,7 @@ impl Watcher {
             let now = self.identify(page..page + 1).map_or(Monitor::UNKNOWN_PAGE, |ids| ids[0]);
             compare((pin.id_of(page), now)) == Page::Another
         };
-        if freed.iter().any(has_another_page) && !program_has_a_monitor() {
+        if freed.iter().any(has_another_page) && !program_has_had_events() {
             pin.counts.note_outlived();
         }
     }

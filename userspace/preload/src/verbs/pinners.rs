@@ -3,7 +3,7 @@
 use super::{ffi::*, Pinning, Request};
 use crate::{
     adapters::replaced::Domain,
-    diagnose::{program_has_a_monitor, quiet_owner},
+    diagnose::{programs_monitors, quiet_owner},
     host::{
         self, callers, dynamic::bindings, is_active, preserving_thread_state, Caller, Object,
         PerCaller, Scope,
@@ -220,7 +220,7 @@ pub(crate) fn report_unseen_pins() {
     let has_pins = || read_proc::<Status>("/proc/self/status").is_some_and(|it| it.vmpin > Some(0));
     if let Some((name, counts)) = quiet_owner() {
         verdict::protected(name, State::Checked, None, || counts);
-    } else if !HAS_SEEN_A_PIN.load(Relaxed) && has_pins() && !program_has_a_monitor() {
+    } else if !HAS_SEEN_A_PIN.load(Relaxed) && has_pins() && programs_monitors().next().is_none() {
         let name = std::env::current_exe().unwrap_or_default();
         verdict::unknown(
             &name.to_string_lossy(),

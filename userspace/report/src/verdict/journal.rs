@@ -28,6 +28,8 @@ pub(super) struct Journal {
     pub(super) misses: Vec<Miss>,
     /// The positions of those that have changed since the last record.
     pub(super) unwritten: BTreeSet<usize>,
+    /// Whether pages were replaced under a pin that the program may or may not be watching itself.
+    pub(super) is_undecided: bool,
     pub(super) writer: Option<&'static Writer>,
     beacon: Beacon,
 }
@@ -71,8 +73,8 @@ impl Journal {
             ..Record::default()
         };
         let writer = job.report.as_deref().map(|pattern| Writer::new(name::expand(pattern, job)));
-        let (misses, unwritten, beacon) = Default::default();
-        Self { job, record, misses, unwritten, writer, beacon }
+        let (misses, unwritten, is_undecided, beacon) = Default::default();
+        Self { job, record, misses, unwritten, is_undecided, writer, beacon }
     }
 
     /// Brings what `ummunotify status` sees up to date.
@@ -83,7 +85,8 @@ impl Journal {
     /// Hands a new record to the writer, and does not wait for that.
     pub(super) fn save(&mut self) {
         let Some(writer) = self.writer else { return };
-        super::describe(&mut self.record, &self.misses);
+        self.record.verdict = self.verdict();
+        super::describe(&mut self.record);
         let (is_last, unwritten) =
             (self.record.ended == Some(true), std::mem::take(&mut self.unwritten));
         let is_due =

@@ -10,7 +10,7 @@ pub mod misses;
 mod output;
 mod said;
 
-use crate::{Gap, Holder, Miss, Record, Verdict};
+use crate::{Gap, Holder, Record, Verdict};
 pub use counts::Counts;
 pub use journal::{begin, now};
 use journal::{journal, Journal};
@@ -115,6 +115,14 @@ pub fn unknown(name: &str, reason: &str) {
     announce(name, State::Unknown, reason);
 }
 
+/// Hears that pages were replaced under a pin, and that the program may have a monitor of its own for that.
+pub fn leave_undecided() {
+    let mut journal = journal();
+    if !std::mem::replace(&mut journal.is_undecided, true) {
+        journal.save();
+    }
+}
+
 fn announce(name: &str, state: State, reason: &str) {
     // Caches that are slow for one reason need only one line.
     let is_news = findings().all(|old| old.state != state || old.reason.as_deref() != Some(reason));
@@ -164,7 +172,12 @@ pub fn conclude() {
     let (mut journal, worst) = (journal(), worst_state());
     journal.record.ended = Some(true);
     journal.save();
-    let (job, writer, is_whole) = (journal.job, journal.writer, !has_held_misses(&journal.misses));
+    let (job, writer) = (journal.job, journal.writer);
+    let heading = match journal.verdict() {
+        Verdict::NotProtected => "apart from that",
+        Verdict::Undecided => "undecided, since pages were replaced under a registration that the program may watch itself",
+        _ => "protected",
+    };
     drop(journal);
     writer.inspect(|writer| writer.flush(true));
     // A script that has started the real program leaves the word to that.
@@ -178,8 +191,6 @@ pub fn conclude() {
         listed.extend(good());
     }
     if !listed.is_empty() {
-        let heading =
-            if is_whole && worst != Some(State::Unknown) { "protected" } else { "apart from that" };
         let listed = Vec::from_iter(listed.iter().map(ToString::to_string));
         say_as(job, &format!("{heading}: {}", listed.join("; ")));
     } else if worst.is_none() {
@@ -187,25 +198,28 @@ pub fn conclude() {
     }
 }
 
-/// Whether a registration that we cannot refresh has gone stale.
-fn has_held_misses(misses: &[Miss]) -> bool {
-    misses.iter().any(|miss| miss.holder != Holder::Cache)
-}
-
 fn worst_state() -> Option<State> {
     findings().map(|finding| finding.state).max()
 }
 
-/// Brings the caches and the verdict of `record` up to date.
-fn describe(record: &mut Record, misses: &[Miss]) {
+impl Journal {
+    fn verdict(&self) -> Verdict {
+        match worst_state() {
+            // We cannot refresh such a registration.
+            _ if self.misses.iter().any(|miss| miss.holder != Holder::Cache) => {
+                Verdict::NotProtected
+            }
+            Some(State::Unknown) => Verdict::NotProtected,
+            Some(_) if !self.is_undecided => Verdict::Protected,
+            None if self.record.ended == Some(true) => Verdict::NothingToProtect,
+            _ => Verdict::Undecided,
+        }
+    }
+}
+
+/// Brings the caches of `record` up to date.
+fn describe(record: &mut Record) {
     record.state = worst_state();
-    record.verdict = match record.state {
-        _ if has_held_misses(misses) => Verdict::NotProtected,
-        Some(State::Unknown) => Verdict::NotProtected,
-        Some(_) => Verdict::Protected,
-        None if record.ended == Some(true) => Verdict::NothingToProtect,
-        None => Verdict::Undecided,
-    };
     (record.caches, record.unprotected) = Default::default();
     for Finding { name, state, reason, counts } in findings() {
         if *state == State::Unknown {
