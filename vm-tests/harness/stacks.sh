@@ -55,7 +55,8 @@ EOF
 # needs_only_old_glibc FILE...
 needs_only_old_glibc() {
     local newest
-    newest=$(objdump -p "$@" | grep -oP ' GLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+    # Only the versions that a file needs have this form. The preload also defines some.
+    newest=$(readelf -V "$@" | grep -oP 'Name: GLIBC_\K[0-9.]+(?= +Flags)' | sort -V | tail -n 1)
     printf '%s\n' "$newest" $OLD_GLIBC | sort -CV || die "the packages need glibc $newest"
 }
 
