@@ -29,10 +29,11 @@ libexec := $(DESTDIR)$(PREFIX)/libexec/ummunotify
 libs: $(OUT)/c/libummunotify.a
 
 # $(call link,FILE,FOLDER,INPUTS). None can be unloaded: transports keep pointers into the preload,
-# and each load that starts a thread takes a thread key for good.
+# and each load that starts a thread takes a thread key for good. Older linkers would take the assembly
+# in the crate psm for a reason to make every stack of the process executable.
 link = $(CC) $(CPPFLAGS) $(CFLAGS) -O2 -Wall -Wextra -Werror -shared -fPIC $(LDFLAGS) \
 	-Wl,-soname,$1.0,--version-script=$2/exports.map,--gc-sections,--strip-debug \
-	-Wl,-z,nodelete,-z,now,-z,defs,--as-needed -o $(@D)/$1 $3 -ldl -lpthread
+	-Wl,-z,nodelete,-z,now,-z,defs,-z,noexecstack,--as-needed -o $(@D)/$1 $3 -ldl -lpthread
 PRELOAD := preload/entry.c $(OUT)/libummunotify_preload.a -Wl,--exclude-libs,ALL
 
 # It is built last, so it stands for all of them, and `sudo make install` needs no cargo.
@@ -47,7 +48,7 @@ $(OUT)/c/libummunotify.a: $(SOURCES)
 	$(call link,libummunotify-preload.so,preload,$(PRELOAD))
 	$(LD) -r --force-group-allocation --whole-archive $(OUT)/libummunotify_capi.a -o $(@:.a=.o)
 	$(OBJCOPY) --strip-debug -R .llvmbc -R .llvmcmd -w -G 'ummunotify_*' $(@:.a=.o)
-	$(call link,libummunotify.so,capi,$(@:.a=.o))
+	$(call link,libummunotify.so,capi,$(@:.a=.o) -lm)
 	rm -f $@
 	$(AR) rcs $@ $(@:.a=.o)
 
