@@ -20,28 +20,24 @@ use std::{
 };
 use ummunotify_report::verdict::{self, misses};
 
-/// Does every task in the queue, after those that another thread has taken from it.
+/// Does every task in the queue, after those that another thread has taken from it. Their records are in the
+/// report when it returns, whichever thread has made them.
 #[cold]
 pub(crate) fn work_through_the_queue(watcher: &Watcher) {
     preserving_thread_state(|| {
-        let (alone, mut has_news) = (lock(&watcher.diagnosing), false);
+        let alone = lock(&watcher.diagnosing);
         let next = || lock(&watcher.table).queue.pop_front();
         while let Some(task) = next() {
-            has_news |= !matches!(task, Task::NotePin(..) | Task::Identify(..));
             match task {
                 Task::Report(holder, change) => causes::report(holder, &change),
-                Task::NotePin(tracker, range) => {
-                    has_news |= misses::note_pin(&tracker.name, &range)
-                }
+                Task::NotePin(tracker, range) => misses::note_pin(&tracker.name, &range),
                 Task::Compare(suspicion) => watcher.report_if_replaced(&suspicion),
                 Task::Identify(pin, freed) => watcher.identify_late(&pin, &freed),
                 Task::CountIfOutlived(pin, freed) => watcher.count_if_outlived(&pin, &freed),
             }
         }
         drop(alone);
-        if has_news {
-            verdict::flush();
-        }
+        verdict::flush();
     });
 }
 

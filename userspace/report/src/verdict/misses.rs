@@ -148,19 +148,15 @@ pub fn note_release(range: &Range<usize>) {
     overlapping.for_each(|(at, _)| KEPT[at][1].store(0, Relaxed));
 }
 
-/// Hears that the cache `name` has had to pin `range`, which an old registration may have served. Returns
-/// whether that is news.
-pub fn note_pin(name: &str, range: &Range<usize>) -> bool {
-    let mut is_news = false;
+/// Hears that the cache `name` has had to pin `range`, which an old registration may have served.
+pub fn note_pin(name: &str, range: &Range<usize>) {
     for (at, _) in kept().filter(|(_, kept)| kept.start <= range.start && range.end <= kept.end) {
         update(&mut journal(), |miss| {
             let is_it = miss.number == Some(at) && miss.name == name;
             is_it.then(|| KEPT[at][1].store(0, Relaxed));
-            is_news |= is_it;
             is_it && miss.used_again.replace(true) != Some(true)
         });
     }
-    is_news
 }
 
 /// Gives the stack trace of `thread` to each miss that is waiting for it.
