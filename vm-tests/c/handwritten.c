@@ -48,20 +48,24 @@ static double now(void)
 
 /*
  * For the benchmarks: the least nanoseconds of a registration of `length` bytes and its release, or of a
- * post over them. With "intact", another page of that registration has been freed. With "beside", a page of
- * another registration has.
+ * post over them. With "intact", another page of that registration has been freed, and with "between" one on
+ * each side. With "beside", a page of another registration has.
  */
 static void time_it(struct ibv_pd *domain, const char *what, size_t length)
 {
-	char *start = map_at(NULL, length + PAGE), *other = map_at(NULL, PAGE);
-	struct ibv_mr *mr = ibv_reg_mr(domain, start, length + PAGE, IBV_ACCESS_LOCAL_WRITE);
+	char *start = map_at(NULL, length + 2 * PAGE) + PAGE, *other = map_at(NULL, PAGE);
+	struct ibv_mr *mr = ibv_reg_mr(domain, start - PAGE, length + 2 * PAGE, IBV_ACCESS_LOCAL_WRITE);
 	struct ibv_sge piece = { (uintptr_t)start, length, mr->lkey };
 	struct ibv_recv_wr receive = { .sg_list = &piece, .num_sge = 1 }, *bad;
 	double least = 1e18;
 
 	CHECK(ibv_reg_mr(domain, other, PAGE, IBV_ACCESS_LOCAL_WRITE));
-	if (!strcmp(what, "intact") || !strcmp(what, "beside"))
-		CHECK(!munmap(*what == 'i' ? start + length : other, PAGE));
+	if (!strcmp(what, "intact") || !strcmp(what, "between"))
+		CHECK(!munmap(start + length, PAGE));
+	if (!strcmp(what, "between"))
+		CHECK(!munmap(start - PAGE, PAGE));
+	if (!strcmp(what, "beside"))
+		CHECK(!munmap(other, PAGE));
 	for (int round = 0; round < 30; round++) {
 		double began = now();
 

@@ -35,6 +35,7 @@ pub fn hits() {
         ("registers and releases 8 MiB", "pin", 8 << 10),
         ("posts 4 MiB", "post", 4 << 10),
         ("posts 4 MiB, after another page of that registration was freed", "intact", 4 << 10),
+        ("posts 4 MiB, after a page on each side was freed", "between", 4 << 10),
         ("posts 4 MiB, after a page of another registration was freed", "beside", 4 << 10),
     ] {
         let cells = [kib << 10, 10 * (kib << 10)].map(|bytes| {

@@ -128,10 +128,16 @@ impl Watcher {
         Ok(())
     }
 
+    /// Whether the summary of suspect pages may be out of date.
+    #[inline(always)]
+    pub(crate) fn is_behind(&self) -> bool {
+        self.monitor.changed() || !self.summary.is_caught_up.load(Relaxed)
+    }
+
     /// Call it before [`Self::check_post`], for each post that finds that the generation has moved.
     #[inline(always)]
     pub(crate) fn prepare_for_post(&self) {
-        if self.monitor.changed() || !self.summary.is_caught_up.load(Relaxed) {
+        if self.is_behind() {
             let _ = preserving_thread_state(|| self.catch_up());
         }
     }
@@ -139,7 +145,7 @@ impl Watcher {
     /// Ends the process if work over `len` bytes at `iova` would move the wrong bytes.
     #[inline(always)]
     pub(crate) fn check_post(&self, key: Key, iova: usize, len: usize) {
-        if self.summary.may_be_suspect(key.1) {
+        if self.summary.may_touch(key.1, iova, len) {
             self.check_suspect_post(key, iova, len);
         }
     }

@@ -5,6 +5,7 @@
 
 use super::{
     queue::{is_a_replacement, Task},
+    summary::Summary,
     Table, Watcher,
 };
 use crate::{
@@ -17,7 +18,7 @@ use slab::Slab;
 use std::{
     ops::Range,
     sync::{
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
         Arc, OnceLock,
     },
 };
@@ -134,37 +135,6 @@ impl Entry {
     }
 }
 
-/// What a post reads of the table, without the lock.
-#[derive(Default)]
-pub(crate) struct Summary {
-    /// For each hash of an lkey, how many pins have suspect pages.
-    suspects: [AtomicU32; 32],
-    /// Whether some pages are suspect, and nothing has changed in the table since a post last saw that.
-    pub(crate) is_caught_up: AtomicBool,
-    has_had_suspects: AtomicBool,
-}
-
-impl Summary {
-    #[inline(always)]
-    fn count_for(&self, lkey: u32) -> &AtomicU32 {
-        &self.suspects[(lkey.wrapping_mul(0x9e37_79b9) >> 27) as usize]
-    }
-
-    #[inline(always)]
-    pub(crate) fn may_be_suspect(&self, lkey: u32) -> bool {
-        self.count_for(lkey).load(Relaxed) != 0
-    }
-
-    #[inline]
-    pub(crate) fn has_had_suspects(&self) -> bool {
-        self.has_had_suspects.load(Relaxed)
-    }
-
-    pub(crate) fn has_suspects(&self) -> bool {
-        self.suspects.iter().any(|count| count.load(Relaxed) != 0)
-    }
-}
-
 /// It is set in the cookies of this table, and in no others.
 const COOKIE_BIT: u64 = 1 << 31;
 
@@ -197,15 +167,7 @@ impl Checked {
         let entry = self.entries.get_mut(place_of(cookie)).filter(|it| it.cookie == cookie)?;
         let was_suspect = !entry.suspects.is_empty();
         change(entry);
-        let count = self.summary.count_for(entry.pin.registration.key.1);
-        match (was_suspect, !entry.suspects.is_empty()) {
-            (false, false) => return Some(entry),
-            (false, true) => _ = count.fetch_add(1, Relaxed),
-            (true, false) => _ = count.fetch_sub(1, Relaxed),
-            (true, true) => {}
-        }
-        self.summary.has_had_suspects.store(true, Relaxed);
-        self.summary.is_caught_up.store(false, Relaxed);
+        self.summary.update(&entry.pin.registration, was_suspect, &entry.suspects);
         Some(entry)
     }
 

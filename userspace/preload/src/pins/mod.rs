@@ -12,6 +12,7 @@ pub(crate) mod held;
 mod hook_log;
 pub(crate) mod queue;
 mod subscriptions;
+mod summary;
 mod table;
 mod tracker;
 mod wrapped;
@@ -20,7 +21,6 @@ use crate::{
     diagnose::{self, Helper},
     host::lock,
 };
-use checked::Summary;
 pub(crate) use checked::{Key, Owner, OwnerKind, Registration};
 pub(crate) use hook_log::HookLog;
 use once_cell::race::OnceRef;
@@ -34,6 +34,7 @@ use std::{
     },
 };
 pub(crate) use subscriptions::Subscriptions;
+use summary::Summary;
 pub(crate) use table::Table;
 pub(crate) use tracker::{GenerationCheck, Kind, Tracker};
 use ummunotify::{Monitor, Result, WatchOptions};

@@ -9,7 +9,6 @@ use std::{
     iter::successors,
     mem::transmute,
     ptr::NonNull,
-    slice,
     sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
 };
 
@@ -46,54 +45,95 @@ unsafe extern "C" fn post<const KIND: usize, const AT: usize>(
     // and we pass on what our caller gave us.
     unsafe {
         let [counter, clean_at] = GENERATION.each_ref().map(|word| &*word.load(Relaxed));
+        let real = transmute::<usize, Post>(REAL[KIND][AT].load(Relaxed));
         if counter.load(Relaxed).wrapping_add(1) != clean_at.load(Acquire) {
-            return post_carefully(a, b, c, d, KIND, AT);
+            return post_after_a_change::<KIND>(a, b, c, d, real);
         }
-        transmute::<usize, Post>(REAL[KIND][AT].load(Relaxed))(a, b, c, d)
+        real(a, b, c, d)
+    }
+}
+
+/// It takes no lock, and makes no call but the last.
+///
+/// # Safety
+///
+/// As for `real`.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_after_a_change<const KIND: usize>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    real: Post,
+) -> usize {
+    // Only one kind has a fourth argument, and the loops can use its register.
+    let d = if KIND == SET_ONE { d } else { 0 };
+    // SAFETY: We pass on what our caller gave us.
+    unsafe {
+        let needs_care = |watcher: &Watcher| {
+            let is_near = |it: &Sge| watcher.summary.may_touch(it.lkey, it.address, it.len as _);
+            watcher.is_behind() || any_buffer::<KIND>([b, c, d], is_near)
+        };
+        if Watcher::get().is_some_and(needs_care) {
+            return post_carefully::<KIND>(a, b, c, d, real);
+        }
+        real(a, b, c, d)
     }
 }
 
 /// # Safety
 ///
-/// As for [`post`].
+/// As for `real`.
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn post_carefully(
+unsafe extern "C" fn post_carefully<const KIND: usize>(
     a: usize,
     b: usize,
     c: usize,
     d: usize,
-    kind: usize,
-    at: usize,
+    real: Post,
 ) -> usize {
-    if let Some(watcher) = Watcher::get() {
-        watcher.prepare_for_post();
-        // SAFETY: Every kind of queue starts with its context.
-        let context = unsafe { *(a as *const usize) };
-        let check = |it: &Sge| watcher.check_post((context, it.lkey), it.address, it.len as usize);
-        // SAFETY: The driver is about to read the same requests and lists.
-        unsafe {
-            let list = |first: *const Sge, count: usize| match count {
-                0 => &[][..],
-                _ => slice::from_raw_parts(first, count),
-            };
-            match kind {
-                SET_ONE => check(&Sge { address: c, len: d as u32, lkey: b as u32 }),
-                SET_LIST => list(c as _, b).iter().for_each(check),
-                _ => successors(NonNull::new(b as *mut WorkRequest), |it| {
-                    NonNull::new(it.as_ref().next)
-                })
-                // The CPU copies the bytes of an inline send.
-                .filter(|it| {
-                    kind != SEND || it.byte_add(SEND_FLAGS).cast::<u32>().read() & SEND_INLINE == 0
-                })
-                .flat_map(|it| list(it.as_ref().list, it.as_ref().count.max(0) as usize))
-                .for_each(check),
-            }
+    // SAFETY: We pass on what our caller gave us, and every kind of queue starts with its context.
+    unsafe {
+        if let Some(watcher) = Watcher::get() {
+            watcher.prepare_for_post();
+            let context = *(a as *const usize);
+            any_buffer::<KIND>([b, c, d], |it| {
+                watcher.check_post((context, it.lkey), it.address, it.len as usize);
+                false
+            });
+        }
+        real(a, b, c, d)
+    }
+}
+
+/// Whether `test` holds for one of the buffers that the device will use for a post.
+///
+/// # Safety
+///
+/// The words must be the arguments after the queue, of a post of that kind.
+#[inline(always)]
+unsafe fn any_buffer<const KIND: usize>(
+    [b, c, d]: [usize; 3],
+    test: impl Fn(&Sge) -> bool,
+) -> bool {
+    // SAFETY: The driver is about to read the same requests and lists.
+    unsafe {
+        let in_list = |first: *const Sge, count| (0..count).any(|at| test(&*first.offset(at)));
+        let in_request = |request: NonNull<WorkRequest>| {
+            // The CPU copies the bytes of an inline send.
+            let flags = || request.byte_add(SEND_FLAGS).cast::<u32>().read();
+            (KIND != SEND || flags() & SEND_INLINE == 0)
+                && in_list(request.as_ref().list, request.as_ref().count as isize)
+        };
+        let next = |request: &NonNull<WorkRequest>| NonNull::new(request.as_ref().next);
+        match KIND {
+            SET_ONE => test(&Sge { address: c, len: d as u32, lkey: b as u32 }),
+            SET_LIST => in_list(c as _, b as isize),
+            _ => successors(NonNull::new(b as _), next).any(in_request),
         }
     }
-    // SAFETY: As in `post`.
-    unsafe { transmute::<usize, Post>(REAL[kind][at].load(Relaxed))(a, b, c, d) }
 }
 
 /// Puts a function of ours in `place`, unless one is there.
