@@ -352,6 +352,19 @@ int ummunotify_cache_get(const struct ummunotify_cache *cache,
                          struct ummunotify_handle **out);
 
 /**
+ * The second step of a get, which the inline code below calls if the first has returned null.
+ *
+ * # Safety
+ *
+ * As for a get.
+ */
+int ummunotify_cache_get_slowly(const struct ummunotify_cache *cache,
+                                const void *address,
+                                size_t length,
+                                uint32_t access,
+                                struct ummunotify_handle **out);
+
+/**
  * The first step of a get, which the inline code below calls. It returns the handle for most
  * hits, and otherwise null.
  *
@@ -653,7 +666,7 @@ static inline int ummunotify_cache_get_inline(const ummunotify_cache *cache, con
 
   if (__builtin_expect(!hit, 0)) {
     ummunotify_handle *got;
-    int status = ummunotify_cache_get(cache, address, length, access, out ? &got : 0);
+    int status = ummunotify_cache_get_slowly(cache, address, length, access, out ? &got : 0);
 
     if (out)
       *out = got;

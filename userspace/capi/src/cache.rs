@@ -112,15 +112,18 @@ pub unsafe extern "C" fn ummunotify_cache_get(
                 return 0;
             }
         }
-        get_slowly(cache, address, length, access, out)
+        ummunotify_cache_get_slowly(cache, address, length, access, out)
     }
 }
 
+/// The second step of a get, which the inline code below calls if the first has returned null.
+///
 /// # Safety
 ///
 /// As for a get.
+#[no_mangle]
 #[inline(never)]
-unsafe extern "C" fn get_slowly(
+pub unsafe extern "C" fn ummunotify_cache_get_slowly(
     cache: Option<&CCache>,
     address: *const c_void,
     length: usize,
