@@ -1,7 +1,7 @@
 //! Certain regions. That no real change is called kept is in `stale::matrix`, and in `races`.
 
 use std::ops::Range;
-use vm_tests::{device::*, huge_size, is_offered, memory::*, page_size, pin::Pin, system};
+use vm_tests::{device::*, huge_size, is_offered, memory::*, page_size, pin::Pin, process, system};
 
 const VERDICT: u32 = EVENT_FLAG_KEPT | EVENT_FLAG_CHANGED | EVENT_FLAG_ENDED;
 
@@ -49,11 +49,13 @@ fn splitting_a_huge_page_keeps_a_region() {
 #[test]
 fn reclaim_of_a_pinned_shared_page_keeps_a_region() {
     system::provide_swap();
-    let memory = Mapping::shared(8);
-    stays(
-        "alarm-at-reclaim",
-        verdict(memory.range(), || advise(memory.range(), libc::MADV_PAGEOUT).unwrap()),
-    );
+    process::in_child(|| {
+        // Reclaim passes over new pages that are still in another CPU's batch.
+        process::run_on(0);
+        let memory = Mapping::shared(8);
+        let reclaim = || advise(memory.range(), libc::MADV_PAGEOUT).unwrap();
+        stays("alarm-at-reclaim", verdict(memory.range(), reclaim));
+    });
 }
 
 #[test]
