@@ -260,6 +260,9 @@ static enum page_state state_of(struct vm_area_struct *vma, unsigned long addres
 	if (!inode || !S_ISREG(inode->i_mode) || IS_DAX(inode) ||
 	    vma->vm_flags & (VM_IO | VM_PFNMAP | VM_MIXEDMAP))
 		return UNKNOWN;
+	/* A truncation sets the size and unmaps, and only then empties the page cache. */
+	if (((loff_t)vma->vm_pgoff << PAGE_SHIFT) + (address - vma->vm_start) >= i_size_read(inode))
+		return ABSENT;
 	/* Older kernels number a hugetlb file's cache in huge pages, and linear_page_index() follows them. */
 	offset = (loff_t)linear_page_index(vma, address) << PAGE_SHIFT;
 	return filemap_range_has_page(vma->vm_file->f_mapping, offset, offset) ? exists : ABSENT;

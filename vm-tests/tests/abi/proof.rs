@@ -33,6 +33,28 @@ fn a_shared_huge_page_that_is_punched_out_has_changed() {
     assert_eq!(dev.ids(memory.start), [PAGE_ID_NONE]);
 }
 
+/// The kernel unmaps all pages first, and takes the last one out of the file much later.
+#[test]
+fn a_page_has_changed_though_its_truncation_or_punch_is_still_under_way() {
+    const PAGES: usize = 4096;
+    for is_truncated in [true, false] {
+        let memory = Mapping::shared(PAGES);
+        let last = memory.page(PAGES - 1);
+        let (_pin, dev) = (Pin::new(last.clone()), watch(last));
+        let child = fork(|| match is_truncated {
+            true => memory.file.as_ref().unwrap().set_len(0).unwrap(),
+            false => memory.punch().unwrap(),
+        });
+        let mut outcome = EVENT_FLAG_KEPT;
+        while outcome == EVENT_FLAG_KEPT {
+            let events = if dev.counter() > 0 { dev.drain() } else { Vec::new() };
+            outcome = events.first().map_or(outcome, |event| event.flags & OUTCOME);
+        }
+        child.succeeds();
+        assert_eq!(outcome, EVENT_FLAG_CHANGED, "truncated: {is_truncated}");
+    }
+}
+
 #[test]
 fn under_userfaultfd_a_page_without_its_entry_is_unknown() {
     let memory = Mapping::shared(1);
