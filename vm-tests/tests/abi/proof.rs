@@ -2,6 +2,7 @@
 //! is never called kept.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 use vm_tests::{device::*, huge_size, memory::*, pin::Pin, process::*, userfault::Userfault};
 
 const OUTCOME: u32 = EVENT_FLAG_KEPT | EVENT_FLAG_CHANGED;
@@ -45,8 +46,9 @@ fn a_page_has_changed_though_its_truncation_or_punch_is_still_under_way() {
             true => memory.file.as_ref().unwrap().set_len(0).unwrap(),
             false => memory.punch().unwrap(),
         });
-        let mut outcome = EVENT_FLAG_KEPT;
-        while outcome == EVENT_FLAG_KEPT {
+        // A sleep here would let the child finish first.
+        let (mut outcome, began) = (EVENT_FLAG_KEPT, Instant::now());
+        while outcome == EVENT_FLAG_KEPT && began.elapsed() < Duration::from_secs(60) {
             let events = if dev.counter() > 0 { dev.drain() } else { Vec::new() };
             outcome = events.first().map_or(outcome, |event| event.flags & OUTCOME);
         }
