@@ -44,11 +44,14 @@ fn read_only_memory_can_be_sent_and_stays_fresh() {
     let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
-    // Where every pin copies a read-only page, every pin fires its own watch.
+    // Linux 5.10 copies a read-only page for a new pin, which fires that pin's own watch. It is sure
+    // to do so only while something else refers to the page.
+    let first = try_get(&rdma.cache, memory.range(), Access::READ).unwrap();
     let before = frame(memory.start);
     let is_cached = try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached();
     let stays = vm_tests::is_offered("read-only-pins");
     assert_eq!((is_cached, frame(memory.start) == before), (stays, stays));
+    drop(first);
     protect(memory.range(), READ_WRITE).unwrap();
     assert_eq!(stamp(memory.start), rdma.load(memory.start));
 }
