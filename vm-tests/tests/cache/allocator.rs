@@ -4,19 +4,34 @@ use super::*;
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     sync::atomic::{AtomicUsize, Ordering},
+    sync::Mutex,
 };
 use vm_tests::{memory::*, page_size, process::*};
 
 /// The page that every allocation and every free discards, if it is not 0.
 static VICTIM: AtomicUsize = AtomicUsize::new(0);
 
+/// Held during a discard, and while `VICTIM` changes.
+static DISCARDING: Mutex<()> = Mutex::new(());
+
 struct Purging;
 
 fn purge() {
+    // Every other test allocates here too, and some fork, so they must not take the lock.
+    if VICTIM.load(Ordering::Relaxed) == 0 {
+        return;
+    }
+    let _discarding = DISCARDING.lock().unwrap();
     let page = VICTIM.load(Ordering::Relaxed);
     if page != 0 {
         discard(page..page + page_size());
     }
+}
+
+/// Waits for a discard that the reaper has begun, which would otherwise hit a buffer in use.
+fn set_victim(page: usize) {
+    let _discarding = DISCARDING.lock().unwrap();
+    VICTIM.store(page, Ordering::Relaxed);
 }
 
 // SAFETY: It passes each call on to the system's allocator.
@@ -42,15 +57,15 @@ fn every_allocation_hits_a_watch() {
     in_child(|| {
         let (memory, rig) = (Mapping::pages(80), Rig::with(64, |b| b.max_entries(4).reaper(true)));
         for page in (2..80).step_by(2) {
-            VICTIM.store(0, Ordering::Relaxed);
+            set_victim(0);
             rig.get(memory.page(0));
-            VICTIM.store(memory.start, Ordering::Relaxed);
+            set_victim(memory.start);
             rig.get(memory.page(page));
             // A plain miss allocates nothing, but a merge does.
             rig.get(memory.span(page..page + 2));
             try_get(&rig.cache, memory.page(0), Access::READ).unwrap();
         }
-        VICTIM.store(0, Ordering::Relaxed);
+        set_victim(0);
         let stats = rig.cache.stats();
         assert!(stats.evictions > 0 && stats.invalidations.replaced > 0, "{stats}");
     });
