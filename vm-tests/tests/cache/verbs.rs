@@ -44,14 +44,20 @@ fn read_only_memory_can_be_sent_and_stays_fresh() {
     let (memory, mut rdma) = (Mapping::new(Kind::PrivateFile, page_size()), Loop::new());
     protect(memory.range(), libc::PROT_READ).unwrap();
     assert_eq!(rdma.load(memory.start), 0);
-    // Linux 5.10 copies a read-only page for a new pin, which fires that pin's own watch. It is sure
-    // to do so only while something else refers to the page.
-    let first = try_get(&rdma.cache, memory.range(), Access::READ).unwrap();
     let before = frame(memory.start);
     let is_cached = try_get(&rdma.cache, memory.range(), Access::READ).unwrap().is_cached();
-    let stays = vm_tests::is_offered("read-only-pins");
-    assert_eq!((is_cached, frame(memory.start) == before), (stays, stays));
-    drop(first);
+    if vm_tests::is_offered("read-only-pins") {
+        assert!(is_cached && frame(memory.start) == before);
+    } else {
+        // Such a kernel copies the page for a new pin if anything else refers to it. Its own lists do
+        // so for a while, which decides whether that get was cached. Another pin always does.
+        // SAFETY: Nothing is sent through them.
+        let pin = || unsafe { rdma.cache.get_uncached(memory.range(), Access::READ) }.unwrap();
+        let _first = pin();
+        let pinned = frame(memory.start);
+        let _second = pin();
+        assert_ne!(frame(memory.start), pinned);
+    }
     protect(memory.range(), READ_WRITE).unwrap();
     assert_eq!(stamp(memory.start), rdma.load(memory.start));
 }
