@@ -49,6 +49,7 @@ fn read_only_memory_can_be_sent_and_stays_fresh() {
     if vm_tests::is_offered("read-only-pins") {
         assert!(is_cached && frame(memory.start) == before);
     } else {
+        assert!(is_cached || frame(memory.start) != before, "uncached, though no pin copied it");
         // Such a kernel copies the page for a new pin if anything else refers to it. Its own lists do
         // so for a while, which decides whether that get was cached. Another pin always does.
         // SAFETY: Nothing is sent through them.
