@@ -228,14 +228,16 @@ fn a_hit_against_reuse_of_its_entry_for_the_same_page() {
     );
 }
 
+struct Released(Arc<AtomicBool>);
+
+impl entry::Payload for Released {
+    fn release(self, _: entry::Id) {
+        assert!(!self.0.swap(true, Relaxed), "released twice");
+    }
+}
+
 #[test]
 fn the_owners_last_drop_against_an_evictor() {
-    struct Released(Arc<AtomicBool>);
-    impl entry::Payload for Released {
-        fn release(self, _: entry::Id) {
-            assert!(!self.0.swap(true, Relaxed), "released twice");
-        }
-    }
     check(|| {
         let (entry, is_released) =
             (Arc::new(entry::Entry::new(0)), Arc::new(AtomicBool::new(false)));
@@ -249,6 +251,23 @@ fn the_owners_last_drop_against_an_evictor() {
         unsafe { reference.drop_alone() };
         evictor.join().unwrap();
         drop(entry.retire());
+        assert!(is_released.load(Relaxed));
+    });
+}
+
+#[test]
+fn the_owners_last_drop_of_gpu_memory_against_the_reaper() {
+    check(|| {
+        let (entry, is_released) =
+            (Arc::new(entry::Entry::new(0)), Arc::new(AtomicBool::new(false)));
+        // SAFETY: It is new, and we keep it alive until it has been released.
+        let in_the_table = unsafe { entry.fill(Released(is_released.clone()), false) };
+        let reference = in_the_table.clone();
+        let reaper = thread::spawn(move || Some(in_the_table).filter(|it| !it.is_the_last()));
+        assert!(!reference.payload().0.load(Relaxed), "released while in use");
+        // SAFETY: The reaper leaves the counts of an entry in use alone.
+        unsafe { reference.drop_alone() };
+        drop(reaper.join().unwrap());
         assert!(is_released.load(Relaxed));
     });
 }
