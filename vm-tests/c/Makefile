@@ -12,7 +12,7 @@ BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
 	fabric-open fabric-static coarrays hunt mpi mpi-mpich pinner pins pins-static plugins rcache start handwritten ucp ucx-example elder \
 	confined gpu gpu-hip ordinary shim pins-asan pins-tsan) $(STAGE)/lib/confined.so \
-	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libshort libslow-locks libtool libwindow) \
+	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libpatches libshort libslow-locks libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
 OTHERS := $(addprefix $(BIN)/other-,intel mpich openmpi conda)
@@ -190,7 +190,7 @@ $(STAGE)/lib/rcache.so: rcache.c
 $(STAGE)/lib/fabric.so: fabric.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ fabric.c -lfabric
 
-$(patsubst %,$(STAGE)/lib/lib%.so,old-module once short slow-locks tool window): $(STAGE)/lib/lib%.so: %.c
+$(patsubst %,$(STAGE)/lib/lib%.so,old-module once patches short slow-locks tool window): $(STAGE)/lib/lib%.so: %.c
 	$(CC) $(CFLAGS) -shared -fPIC -o $@ $*.c
 
 $(STAGE)/providers/libmock-fi.so: provider.c

@@ -77,6 +77,20 @@ fn open_mpi_over_its_own_cache() {
 
 #[test]
 #[serial]
+fn open_mpis_cache_starts_no_thread_of_ours_before_it_has_patched_libc() {
+    // This transport pins nothing before it creates its cache.
+    let transport = "--mca btl_uct_memory_domains self --mca btl_uct_transports self";
+    let job = format!(
+        "mpirun.openmpi {OPEN_MPI} 1 {BTL_UCT} {transport} -x LD_PRELOAD=libpatches.so \
+         ummunotify run --report /dev/null mpi"
+    );
+    prints(&job, &["patched after 0 threads of ours", "rcache is watched"]);
+    let _module = Module::unloaded();
+    prints(&job, &["patched after 0 threads of ours", "rcache is uncached"]);
+}
+
+#[test]
+#[serial]
 fn open_mpi_over_libfabric() {
     let mpirun = open_mpi(MTL_OFI);
     for report in is_mended(&mpirun, "mpi in-use two-sided one-sided", 4, "libfabric") {

@@ -14,7 +14,10 @@ use std::{
     ffi::{c_int, c_void},
     ops::Range,
     process, ptr,
-    sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
+    sync::{
+        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
+        OnceLock,
+    },
 };
 
 /// Set before any module has our methods. A process has only one copy of Open MPI that we watch.
@@ -78,17 +81,19 @@ fn is_in_use(registration: usize, _is_told: bool) -> bool {
 }
 
 pub(super) struct Cache {
-    /// Null until it has been created, and once it has been finalized.
+    /// Null once it has been finalized.
     module: AtomicPtr<Module>,
     tracker: &'static Tracker,
     generation: GenerationCheck,
-    resources: Resources,
 }
 
-// SAFETY: The pointers in `resources` are only handed back to Open MPI, on the threads it chooses.
-unsafe impl Sync for Cache {}
-// SAFETY: As above.
-unsafe impl Send for Cache {}
+/// The data of our resources. It is never freed.
+struct Wrapped {
+    /// Those of the cache's user.
+    resources: Resources,
+    /// It stays empty if the cache cannot be watched.
+    tracker: OnceLock<&'static Tracker>,
+}
 
 impl Record for Cache {
     #[inline(always)]
@@ -111,33 +116,23 @@ impl Cache {
         library: Library,
         create: impl FnOnce(Resources) -> *mut Module,
     ) -> Result<*mut Module, (*mut Module, String)> {
+        let wrapped = &*Box::leak(Box::new(Wrapped { resources, tracker: OnceLock::new() }));
+        let data = ptr::from_ref(wrapped).cast_mut().cast();
+        let module = create(Resources { data, register_mem, deregister_mem, ..resources });
+        // SAFETY: It is null, or a new module that nothing else uses yet.
+        let Some(new) = (unsafe { module.as_mut() }) else { return Ok(module) };
         let kind = Kind {
             hooks: Some(&HOOKS),
             is_in_use: Some(Box::new(is_in_use)),
             watches_device_memory: true,
         };
-        let tracker = match preserving_thread_state(|| Tracker::new(name, kind)) {
-            Ok(tracker) => tracker,
-            Err(error) => return Err((create(resources), error.to_string())),
-        };
-        let cache = CACHES.add(Self {
-            module: AtomicPtr::default(),
-            tracker,
-            generation: tracker.generation,
-            resources,
-        });
-        let data = ptr::from_ref(cache).cast_mut().cast();
-        let module = create(Resources { data, register_mem, deregister_mem, ..resources });
-        // SAFETY: It is null, or a new module that nothing else uses yet.
-        if let Some(new) = unsafe { module.as_mut() } {
-            OPAL.store(
-                Box::leak(Box::new(Opal { methods: new.methods, library })),
-                Ordering::Release,
-            );
-            shortcuts::prepare();
-            new.methods = Methods { get, put, invalidate, finalize, ..new.methods };
-            cache.module.store(module, Ordering::Release);
-        }
+        let tracker = preserving_thread_state(|| Tracker::new(name, kind))
+            .map_err(|error| (module, error.to_string()))?;
+        wrapped.tracker.get_or_init(|| tracker);
+        OPAL.store(Box::leak(Box::new(Opal { methods: new.methods, library })), Ordering::Release);
+        shortcuts::prepare();
+        new.methods = Methods { get, put, invalidate, finalize, ..new.methods };
+        CACHES.add(Self { module: module.into(), tracker, generation: tracker.generation });
         Ok(module)
     }
 
@@ -196,10 +191,11 @@ unsafe extern "C" fn register_mem(
     len: usize,
     registration: Registration,
 ) -> c_int {
-    // SAFETY: The data of our resources is a cache, which is never freed.
-    let Cache { tracker, resources, .. } = unsafe { &*data.cast::<Cache>() };
+    // SAFETY: That is the data of our resources.
+    let Wrapped { resources, tracker } = unsafe { &*data.cast() };
     // SAFETY: We pass on what grdma gave us, with the user's own data.
     let pin = || unsafe { (resources.register_mem)(resources.data, start, len, registration) };
+    let Some(tracker) = tracker.get() else { return pin() };
     let range = start..start.saturating_add(len);
     if BOUNDS_AT.load(Ordering::Relaxed) == 0 {
         let mut offsets = (0..=resources.registration_size.saturating_sub(size_of::<Bounds>()))
@@ -217,10 +213,12 @@ unsafe extern "C" fn register_mem(
 ///
 /// Only for grdma to call, with the resources from [`Cache::create`].
 unsafe extern "C" fn deregister_mem(data: *mut c_void, registration: Registration) -> c_int {
-    // SAFETY: The data of our resources is a cache, which is never freed.
-    let Cache { tracker, resources, .. } = unsafe { &*data.cast::<Cache>() };
-    shortcuts::forget(registration.addr());
-    preserving_thread_state(|| tracker.unpinned(registration.addr()));
+    // SAFETY: That is the data of our resources.
+    let Wrapped { resources, tracker } = unsafe { &*data.cast() };
+    if let Some(tracker) = tracker.get() {
+        shortcuts::forget(registration.addr());
+        preserving_thread_state(|| tracker.unpinned(registration.addr()));
+    }
     // SAFETY: We pass on what grdma gave us, with the user's own data.
     unsafe { (resources.deregister_mem)(resources.data, registration) }
 }

@@ -3,6 +3,9 @@
 //! We wrap each cache as it is created. A component in a library of its own does that through
 //! `mca_rcache_base_module_create`. One that is built into libopen-pal makes the same call, but
 //! `-Bsymbolic-functions` would hide it, so we also take over grdma's constructor.
+//!
+//! Its first creation overwrites libc's `mmap`, `madvise` and others, which can crash another thread
+//! that is inside one of them. So we tell the verdict, which may start threads, only afterwards.
 
 mod cache;
 mod ffi;
@@ -100,10 +103,10 @@ impl Opal {
     ) -> *mut Module {
         let mode = preserving_thread_state(|| self.decide_mode());
         let (Mode::Watched, Ok(library)) = (&mode, &self.library) else {
+            let module = create(resources);
             if mode.is_on() {
                 preserving_thread_state(|| mode.announce(&self.name));
             }
-            let module = create(resources);
             if matches!(mode, Mode::OnlyForDevices(_)) {
                 // SAFETY: It is null, or a new module of a release whose layout we know.
                 unsafe { module.as_mut() }.into_iter().for_each(keep_only_for_devices);
