@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 import unittest
+from unittest import mock
 
 
 class Outcomes(unittest.TestResult):
@@ -21,6 +23,18 @@ class Outcomes(unittest.TestResult):
         return [f"{outcome} {name}\n" for name, outcome in found.items()]
 
 
+def let_sends_complete():
+    """rdma-core's test_resize_cq expects a send to be complete once it is posted. Soft-RoCE is later."""
+    from tests import test_cq, utils
+
+    def send_and_wait(*args, send=utils.send, **kwargs):
+        send(*args, **kwargs)
+        time.sleep(0.1)
+
+    waiting = mock.patch.object(utils, "send", send_and_wait)
+    test_cq.CQTest.test_resize_cq = waiting(test_cq.CQTest.test_resize_cq)
+
+
 if __name__ == "__main__":
     path, *modules = sys.argv[1:]
     del sys.argv[1:]
@@ -30,6 +44,8 @@ if __name__ == "__main__":
         sys.path.insert(0, "tests")
         sys.argv += ["--dev", "rxe0", "--gid", "1"]
         __import__("args_parser").parser.parse_args()
+    if "tests.test_cq" in modules:
+        let_sends_complete()
     outcomes, process = Outcomes(), os.getpid()
     unittest.defaultTestLoader.loadTestsFromNames(modules).run(outcomes)
     for test, trace in outcomes.errors + outcomes.failures:
