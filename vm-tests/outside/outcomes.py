@@ -24,7 +24,7 @@ class Outcomes(unittest.TestResult):
 
 
 def let_sends_complete():
-    """rdma-core's test_resize_cq expects a send to be complete once it is posted. Soft-RoCE is later."""
+    """test_resize_cq takes a posted send for complete, but Soft-RoCE completes it later."""
     from tests import test_cq, utils
 
     def send_and_wait(*args, send=utils.send, **kwargs):
