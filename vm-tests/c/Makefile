@@ -11,7 +11,7 @@ package = $(shell PKG_CONFIG_PATH=$(STAGE)/lib/pkgconfig pkg-config --cflags --l
 BARE := $(addprefix $(BIN)/,client64 release release-static)
 PROGRAMS := $(addprefix $(BIN)/,client32 capi capi-c++ capi-static capi-asan capi-kinds reload fabric fabric-linked \
 	fabric-open fabric-static coarrays hunt mpi mpi-mpich pinner pins pins-static plugins rcache start handwritten ucp ucx-example elder \
-	confined gpu gpu-hip ordinary shim pins-asan pins-tsan) $(STAGE)/lib/confined.so \
+	confined gpu gpu-hip mpi-lsan ordinary shim pins-asan pins-tsan) $(STAGE)/lib/confined.so \
 	$(patsubst %,$(STAGE)/lib/%.so,fabric mpi mpi-mpich pins rcache ucp libold-module libonce libpatches libshort libslow-locks libtool libwindow) \
 	$(STAGE)/providers/libmock-fi.so
 OLD := $(BIN)/old-fabric $(BIN)/old-ucp
@@ -77,6 +77,9 @@ ONCE := once.c -Wl,--export-dynamic-symbol=ibv_get_async_event
 
 $(BIN)/mpi: mpi.c once.c
 	mpicc.openmpi $(CFLAGS) -o $@ mpi.c $(ONCE)
+
+$(BIN)/mpi-lsan: mpi.c once.c
+	mpicc.openmpi $(CFLAGS) -fsanitize=leak -o $@ mpi.c $(ONCE)
 
 $(BIN)/hunt: hunt.c once.c
 	mpicc.openmpi $(CFLAGS) -O0 -g -o $@ hunt.c $(ONCE)

@@ -92,7 +92,7 @@ pub(crate) struct Instance {
     pub(crate) name: String,
     pub(crate) mode: Mode,
     pub(crate) before_pin: Option<BeforePin>,
-    /// Whether it has created a cache, whose pins we wrap.
+    /// Whether we see it create its cache. We tell the verdict then, and wrap the cache's pins.
     pub(crate) has_a_cache: bool,
     is_announced: AtomicBool,
 }

@@ -78,15 +78,28 @@ fn open_mpi_over_its_own_cache() {
 #[test]
 #[serial]
 fn open_mpis_cache_starts_no_thread_of_ours_before_it_has_patched_libc() {
-    // This transport pins nothing before it creates its cache.
-    let transport = "--mca btl_uct_memory_domains self --mca btl_uct_transports self";
     let job = format!(
-        "mpirun.openmpi {OPEN_MPI} 1 {BTL_UCT} {transport} -x LD_PRELOAD=libpatches.so \
+        "mpirun.openmpi {OPEN_MPI} 1 {BTL_UCT} -x LD_PRELOAD=libpatches.so \
          ummunotify run --report /dev/null mpi"
     );
     prints(&job, &["patched after 0 threads of ours", "rcache is watched"]);
     let _module = Module::unloaded();
     prints(&job, &["patched after 0 threads of ours", "rcache is uncached"]);
+}
+
+#[test]
+#[serial]
+fn open_mpis_cache_leaves_no_leak_of_ours_for_a_sanitizer_to_report() {
+    // Open MPI leaks by itself. A stack of two frames ends in the caller of malloc.
+    let job = format!(
+        "LSAN_OPTIONS=exitcode=0:malloc_context_size=2 \
+         mpirun.openmpi {OPEN_MPI} 1 {BTL_UCT} ummunotify run mpi-lsan"
+    );
+    let output = prints(&job, &["rcache is watched", "LeakSanitizer: detected memory leaks"]);
+    assert!(
+        !output.contains("ummunotify_preload") && !output.contains("libummunotify"),
+        "{output}"
+    );
 }
 
 #[test]

@@ -101,7 +101,9 @@ impl Pinner {
         let Some(instance) = instance else {
             return Some(Owner { name: &self.path, kind: OwnerKind::Program });
         };
-        instance.announce();
+        if !instance.has_a_cache {
+            instance.announce();
+        }
         let kind = match instance.mode {
             Mode::Watched if !instance.has_a_cache => OwnerKind::Held,
             Mode::Uncached(_) | Mode::Replaced(_) | Mode::LeftOn(_) => OwnerKind::Stack,

@@ -10,6 +10,7 @@ use crate::{
     host::{preserving_thread_state, Caller},
     pins::{GenerationCheck, HookLog, Kind, Tracker},
 };
+use once_cell::race::OnceBox;
 use std::{
     ffi::{c_int, c_void},
     ops::Range,
@@ -21,7 +22,7 @@ use std::{
 };
 
 /// Set before any module has our methods. A process has only one copy of Open MPI that we watch.
-static OPAL: AtomicPtr<Opal> = AtomicPtr::new(ptr::null_mut());
+static OPAL: OnceBox<Opal> = OnceBox::new();
 
 struct Opal {
     /// grdma's own.
@@ -43,16 +44,14 @@ pub(super) struct Library {
 /// Only for the methods of a module that we have taken over.
 #[inline(always)]
 unsafe fn opal() -> &'static Opal {
-    // SAFETY: It was set before that, from a box that is never freed.
-    unsafe { &*OPAL.load(Ordering::Acquire) }
+    // SAFETY: It was set before that.
+    unsafe { OPAL.get().unwrap_unchecked() }
 }
 
 /// If the copy of Open MPI that we watch is calling: its walk of a tree, and whether it has threads.
 #[inline(always)]
 pub(super) fn watched_copy(caller: Caller) -> Option<(Traverse, bool)> {
-    // SAFETY: It is null, or comes from a box that is never freed.
-    let opal = unsafe { OPAL.load(Ordering::Acquire).as_ref() }?;
-    let Library { span, traverse, has_threads } = &opal.library;
+    let Library { span, traverse, has_threads } = &OPAL.get()?.library;
     span.contains(&caller).then(|| (*traverse, has_threads.load(Ordering::Relaxed)))
 }
 
@@ -87,13 +86,18 @@ pub(super) struct Cache {
     generation: GenerationCheck,
 }
 
-/// The data of our resources. It is never freed.
+/// The data of our resources.
 struct Wrapped {
     /// Those of the cache's user.
     resources: Resources,
     /// It stays empty if the cache cannot be watched.
     tracker: OnceLock<&'static Tracker>,
 }
+
+// SAFETY: We only hand its pointers back to the cache's user, on the threads that grdma would have.
+unsafe impl Send for Wrapped {}
+// SAFETY: As above.
+unsafe impl Sync for Wrapped {}
 
 impl Record for Cache {
     #[inline(always)]
@@ -116,7 +120,9 @@ impl Cache {
         library: Library,
         create: impl FnOnce(Resources) -> *mut Module,
     ) -> Result<*mut Module, (*mut Module, String)> {
-        let wrapped = &*Box::leak(Box::new(Wrapped { resources, tracker: OnceLock::new() }));
+        // Each outlives Open MPI's pointer to it, which LeakSanitizer would report.
+        static ALL: boxcar::Vec<Wrapped> = boxcar::Vec::new();
+        let wrapped = &ALL[ALL.push(Wrapped { resources, tracker: OnceLock::new() })];
         let data = ptr::from_ref(wrapped).cast_mut().cast();
         let module = create(Resources { data, register_mem, deregister_mem, ..resources });
         // SAFETY: It is null, or a new module that nothing else uses yet.
@@ -129,7 +135,7 @@ impl Cache {
         let tracker = preserving_thread_state(|| Tracker::new(name, kind))
             .map_err(|error| (module, error.to_string()))?;
         wrapped.tracker.get_or_init(|| tracker);
-        OPAL.store(Box::leak(Box::new(Opal { methods: new.methods, library })), Ordering::Release);
+        OPAL.get_or_init(|| Box::new(Opal { methods: new.methods, library }));
         shortcuts::prepare();
         new.methods = Methods { get, put, invalidate, finalize, ..new.methods };
         CACHES.add(Self { module: module.into(), tracker, generation: tracker.generation });
