@@ -328,7 +328,8 @@ int main(int argc, char **argv)
 	SCENE("many") {
 		for (int round = 0; round < 200; round++)
 			release(pin(private.start, LENGTH));
-		sprintf(command, "grep -h ^ummunotify-regions /proc/%d/fdinfo/*", getpid());
+		/* The reaper opens a file now and then, which may be closed again before it is read. */
+		sprintf(command, "cat /proc/%d/fdinfo/* 2>/dev/null | grep ^ummunotify-regions", getpid());
 		CHECK(!system(command));
 	}
 	puts(is_right ? "right" : "WRONG");
