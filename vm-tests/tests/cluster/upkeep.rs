@@ -33,7 +33,8 @@ fn the_health_check_drains_and_resumes_only_if_asked_and_only_for_its_own_reason
     assert!(check().contains("ummunotify: device"), "{}", check());
     drop(denied);
     assert_eq!(check(), "");
-    assert!(sh("scontrol show config | grep HealthCheckInterval").contains("300"));
+    // The harness has made ours ten times as long.
+    assert!(sh("scontrol show config | grep HealthCheckInterval").contains("= 3000 sec"));
 }
 
 #[test]
