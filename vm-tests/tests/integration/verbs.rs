@@ -95,7 +95,7 @@ fn a_programs_own_pin_is_seen_whichever_way_it_goes() {
     }
     let wanted = ["done", "NOT protected: ", "pinner is unknown"];
     prints(&format!("{AS_NOBODY} ummunotify run pinner io_uring"), &wanted);
-    prints("ummunotify run pinner none", &["nothing to protect"]);
+    prints("ummunotify run pinner none", &["nothing to protect", "that could go stale"]);
     prints("pinner install", &["linked statically"]);
 }
 

@@ -167,7 +167,7 @@ fn save() {
 }
 
 /// Gives the verdict of a process that is ending. If it has no findings, the caller must have proof
-/// that it pinned nothing.
+/// that none of its pins could go stale.
 pub fn conclude() {
     let (mut journal, worst) = (journal(), worst_state());
     journal.record.ended = Some(true);
@@ -194,7 +194,10 @@ pub fn conclude() {
         let listed = Vec::from_iter(listed.iter().map(ToString::to_string));
         say_as(job, &format!("{heading}: {}", listed.join("; ")));
     } else if worst.is_none() {
-        say_as(job, "nothing to protect: this process registered no memory with an RDMA library");
+        say_as(
+            job,
+            "nothing to protect: this process made no RDMA registration that could go stale",
+        );
     }
 }
 
