@@ -53,6 +53,12 @@ unpack_source() {
     tar -xf "/usr/src/linux-source-$SERIES.tar.xz" -C "$SERIES_DIR/source" --strip-components=1
 }
 
+# The folder appears only when it is complete.
+make_rust_kdir() {
+    [[ -d $KDIR ]] ||
+        "$CHECKOUT/scripts/rust-kdir" "/usr/src/linux-headers-$RELEASE" "$SERIES_DIR/source" "$KDIR"
+}
+
 build_debug_kernel() {
     local fragment=$HARNESS/debug.config dropped
     local make=(make -C "$SERIES_DIR/source" O="$KDIR" LLVM=1)
@@ -119,10 +125,8 @@ prepare_backports_kernel() {
     step "$SERIES_DIR/source.done" "$RELEASE" "Unpacking the source of Linux $SERIES" unpack_source
 
     if [[ $KERNEL == stock ]]; then
-        KDIR=$SERIES_DIR/kdir KERNEL_IMAGE=/usr/lib/modules/$RELEASE/vmlinuz
-        step "$KDIR.done" "$RELEASE" "Preparing Linux $SERIES for Rust modules" \
-            "$CHECKOUT/scripts/rust-kdir" "/usr/src/linux-headers-$RELEASE" \
-            "$SERIES_DIR/source" "$KDIR"
+        KDIR=$SERIES_DIR/kdir-$RELEASE KERNEL_IMAGE=/usr/lib/modules/$RELEASE/vmlinuz
+        step "$KDIR.done" "$RELEASE" "Preparing Linux $SERIES for Rust modules" make_rust_kdir
     else
         need debug-kernel
         KDIR=$SERIES_DIR/debug KERNEL_IMAGE=$KDIR/arch/x86/boot/bzImage KERNEL_MAKE=(LLVM=1)

@@ -11,6 +11,7 @@ build_dist() {
 }
 
 make_debs() {
+    rm -f "$1"/*ummunotify*.deb
     CARGO_TARGET_DIR=$WORK/deb-target for_old_glibc scripts/build-debs "$1" "$KDIR" "$RELEASE"
     needs_only_old_glibc "$WORK"/deb-target/release/c/{ummunotify,*.so}
     lintian --allow-root --fail-on error "$1"/*.deb
