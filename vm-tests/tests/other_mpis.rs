@@ -29,7 +29,10 @@ fn intel_mpi() {
                 PATH=$I_MPI_ROOT/bin:$PATH mpiexec.hydra -n 2"
         )
     };
-    try_each("other-intel", &[(start("verbs"), "replaced"), (start("mlx"), "watched")]);
+    // Without a shared receive queue, rxm can post a receive to an endpoint that it has closed.
+    // That crashes the job at its end, with or without us.
+    let verbs = start("verbs FI_OFI_RXM_USE_SRX=1");
+    try_each("other-intel", &[(verbs, "replaced"), (start("mlx"), "watched")]);
 }
 
 #[test]
