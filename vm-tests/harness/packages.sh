@@ -11,8 +11,12 @@ build_dist() {
 }
 
 make_debs() {
+    local new=$WORK/new-debs
+    rm -f "$new"/*.deb
+    CARGO_TARGET_DIR=$WORK/deb-target for_old_glibc scripts/build-debs "$new" "$KDIR" "$RELEASE"
+    mkdir -p "$1"
     rm -f "$1"/*ummunotify*.deb
-    CARGO_TARGET_DIR=$WORK/deb-target for_old_glibc scripts/build-debs "$1" "$KDIR" "$RELEASE"
+    mv "$new"/*.deb "$1"
     needs_only_old_glibc "$WORK"/deb-target/release/c/{ummunotify,*.so}
     lintian --allow-root --fail-on error "$1"/*.deb
     chown -R --reference="$CHECKOUT" "$1"
